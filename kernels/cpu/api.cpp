@@ -1,0 +1,63 @@
+// The exported functions: choose an instruction set, run its kernel, report allocation failures.
+#include "api.h"
+
+#include <cstring>
+
+#include "runtime.h"
+
+#define MX_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace mx {
+
+extern const Kernels portable_kernels;
+#ifdef MX_HAS_AVX2
+extern const Kernels avx2_kernels;
+#endif
+
+namespace {
+
+// The builds that this processor can run, fastest first, and then null.
+const Kernels* runnable(Index rank) {
+#ifdef MX_HAS_AVX2
+  __builtin_cpu_init();
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && rank-- == 0) return &avx2_kernels;
+#endif
+  return rank == 0 ? &portable_kernels : nullptr;
+}
+
+const Kernels* active = runnable(0);
+
+template <class Arguments>
+Status run(void (*kernel)(const Arguments&), const void* bytes) {
+  Arguments arguments;
+  std::memcpy(&arguments, bytes, sizeof arguments);
+  try {
+    kernel(arguments);
+  } catch (const OutOfMemory&) {
+    return Status::out_of_memory;
+  }
+  return Status::ok;
+}
+
+}  // namespace
+
+MX_EXPORT int mx_abi_version() { return ABI_VERSION; }
+
+MX_EXPORT const char* mx_instruction_set(int rank) {
+  const Kernels* kernels = runnable(rank);
+  return kernels ? kernels->name : nullptr;
+}
+
+MX_EXPORT void mx_use_instruction_set(int rank) {
+  if (const Kernels* kernels = runnable(rank)) active = kernels;
+}
+
+MX_EXPORT void mx_use_thread_pool(ThreadPool pool) { use_thread_pool(pool); }
+
+MX_EXPORT Status mx_quantize(const void* cast) { return run(active->quantize, cast); }
+MX_EXPORT Status mx_dequantize(const void* cast) { return run(active->dequantize, cast); }
+MX_EXPORT Status mx_row_maxima(const void* rows) { return run(active->row_maxima, rows); }
+MX_EXPORT Status mx_product(const void* product) { return run(active->product, product); }
+
+}  // namespace mx

@@ -1,0 +1,89 @@
+// The C interface of the CPU core. mxtensor/_backends/cpu/core.py packs these structs, so every
+// field is eight bytes wide and their order is the contract. Bump ABI_VERSION when it changes.
+#pragma once
+
+#include <cstdint>
+
+namespace mx {
+
+using Index = std::int64_t;
+using Byte = std::uint8_t;
+
+constexpr Index ABI_VERSION = 1;
+
+enum class Type : Index {
+  none,
+  float32,
+  bfloat16,
+  float16,
+  mxfp8,
+  mxfp8_e5m2,
+  mxfp6_e2m3,
+  mxfp6_e3m2,
+  mxfp4,
+  mxint8,
+  nvfp4,
+};
+
+enum class Rule : Index { floor, rceil, even, ceil };
+
+enum class Status : int { ok, out_of_memory };
+
+// A stack of matrices. Strides count elements.
+struct Dense {
+  void* data;
+  Type type;
+  Index group_stride, row_stride, column_stride;
+};
+
+// A stack of matrices in canonical order, blocked along their rows' length.
+struct Packed {
+  Type type;
+  Byte* data;
+  Index data_group_stride, data_row_stride;
+  Byte* scale;
+  Index scale_group_stride, scale_row_stride;
+  const float* global;  // One per row, or null.
+  Index global_group_stride, global_row_stride;
+};
+
+// Quantize reads `dense` and writes `packed`; dequantize does the reverse.
+struct Cast {
+  Index threads, groups, rows, length;
+  Rule rule;
+  Dense dense;
+  Packed packed;
+};
+
+// The largest finite magnitude of each row of `dense`.
+struct RowMaxima {
+  Index threads, groups, rows, length;
+  Dense dense;
+  float* maxima;
+};
+
+// out = alpha * a @ b^T + beta * bias, or a @ b where `across` is set.
+struct Product {
+  Index threads, rows, columns, depth;
+  Index across;
+  Index groups;
+  const std::int32_t* offsets;  // Where each group's rows end, or null for one group.
+  double alpha, beta;
+  Rule rule;
+  Dense a;  // With `a_packed.type` set too, it is quantized to that type on the way in.
+  Packed a_packed;
+  Packed b;
+  Dense bias;
+  Dense out;
+};
+
+// One instruction set's build of every kernel.
+struct Kernels {
+  const char* name;
+  void (*quantize)(const Cast&);
+  void (*dequantize)(const Cast&);
+  void (*row_maxima)(const RowMaxima&);
+  void (*product)(const Product&);
+};
+
+}  // namespace mx

@@ -1,0 +1,14 @@
+// Compiled once per instruction set, with MX_ISA naming it. Everything that the headers define has
+// internal linkage, so the linker cannot put one build's instructions in another's path.
+#include "casts.h"
+#include "product.h"
+
+#define MX_JOIN(isa, suffix) isa##suffix
+#define MX_TABLE(isa) MX_JOIN(isa, _kernels)
+
+namespace mx {
+
+extern const Kernels MX_TABLE(MX_ISA);
+const Kernels MX_TABLE(MX_ISA) = {ISA_NAME, quantize, dequantize, row_maxima, product};
+
+}  // namespace mx

@@ -1,0 +1,110 @@
+// The vector primitives in plain C++, for any little-endian processor. This file also defines them.
+#pragma once
+
+namespace mx {
+namespace {
+
+constexpr const char* ISA_NAME = "portable";
+
+MX_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+
+// Stops the compiler from regrouping a chain of integer sums into more registers than there are.
+MX_INLINE void keep_in_register(I32&) {}
+
+// Each 32-bit lane gets the sum of the products of its two 16-bit halves.
+MX_INLINE I32 dot_pairs(I16 a, I16 b) {
+  const auto low = [](I16 v) { return (I32)((U32)v << 16) >> 16; };
+  return low(a) * low(b) + ((I32)a >> 16) * ((I32)b >> 16);
+}
+
+// `table[index]` for indices below 16.
+MX_INLINE U8 lookup(const Byte (&table)[16], U8 indices) {
+  U8 found;
+  for (int i = 0; i < VECTOR_BYTES; ++i) found[i] = table[indices[i]];
+  return found;
+}
+
+template <class Vector, class Source>
+MX_INLINE Vector widen(const void* from) {
+  Vector wide;
+  for (unsigned i = 0; i < sizeof wide / sizeof wide[0]; ++i)
+    wide[i] = load<Source>(static_cast<const Byte*>(from) + i * sizeof(Source));
+  return wide;
+}
+
+MX_INLINE I32 load_u8(const void* from) { return widen<I32, std::uint8_t>(from); }
+MX_INLINE I32 load_i8(const void* from) { return widen<I32, std::int8_t>(from); }
+MX_INLINE I32 load_u16(const void* from) { return widen<I32, std::uint16_t>(from); }
+MX_INLINE I16 load_i8_pair(const void* from) { return widen<I16, std::int8_t>(from); }
+
+// 2 * LANES codes of BITS bits, each at the top of a 16-bit lane. The bits below it are arbitrary.
+template <int BITS>
+MX_INLINE I16 load_codes(const Byte* from) {
+  std::uint64_t stream = 0;
+  std::memcpy(&stream, from, 2 * LANES * BITS / 8);
+  U16 codes;
+  for (int i = 0; i < 2 * LANES; ++i) codes[i] = stream >> (i * BITS) << (16 - BITS);
+  return (I16)codes;
+}
+
+MX_INLINE void store_u16(void* to, I32 values) {
+  for (int i = 0; i < LANES; ++i) store<std::uint16_t>(static_cast<Byte*>(to) + 2 * i, values[i]);
+}
+
+// 4 * LANES values below 256, in order.
+MX_INLINE U8 narrow_to_bytes(const I32 (&values)[4]) {
+  U8 bytes;
+  for (int i = 0; i < VECTOR_BYTES; ++i) bytes[i] = values[i / LANES][i % LANES];
+  return bytes;
+}
+
+// The low byte of each 16-bit lane, whose high byte is zero.
+MX_INLINE void store_low_bytes(Byte* to, U16 values) {
+  for (int i = 0; i < 2 * LANES; ++i) to[i] = values[i];
+}
+
+MX_INLINE F32 half_to_float(I32 halves) {
+  const I32 magnitude = halves & 0x7FFF;
+  const I32 normal = (magnitude << 13) + (magnitude >= 0x7C00 ? splat(224 << 23) : splat(112 << 23));
+  const I32 subnormal = (I32)(to_float(magnitude) * 0x1p-24f);
+  return (F32)((magnitude < 0x400 ? subnormal : normal) | (I32)((U32)(halves & 0x8000) << 16));
+}
+
+MX_INLINE F32 load_halves(const void* from) { return half_to_float(load_u16(from)); }
+
+MX_INLINE Pair halves_to_floats(I16 halves) {
+  return {load_halves(&halves), load_halves(reinterpret_cast<Byte*>(&halves) + 2 * LANES)};
+}
+
+MX_INLINE void store_halves(void* to, F32 values) {
+  const I32 magnitude = magnitude_bits(values);
+  const I32 bounded = min(magnitude, splat(0x47800000));  // 65536 becomes infinity.
+  const I32 normal = (bounded - (112 << 23) + 0xFFF + ((bounded >> 13) & 1)) >> 13;
+  const I32 subnormal = (I32)((F32)bounded + 0.5f) - 0x3F000000;
+  const I32 finite = bounded < (113 << 23) ? subnormal : normal;
+  store_u16(to, (magnitude > INFINITY_BITS ? splat(0x7E00) : finite) | (((I32)values >> 16) & 0x8000));
+}
+
+template <class Vector>
+MX_INLINE void transpose(Vector (&rows)[LANES]) {
+  for (int i = 0; i < LANES; ++i)
+    for (int j = 0; j < i; ++j) {
+      const auto held = rows[i][j];
+      rows[i][j] = rows[j][i];
+      rows[j][i] = held;
+    }
+}
+
+// Lane i gets `from[i / REPEAT]`. It may read four floats.
+template <int REPEAT>
+MX_INLINE F32 load_repeated(const float* from) {
+  F32 values;
+  for (int i = 0; i < LANES; ++i) values[i] = from[i / REPEAT];
+  return values;
+}
+
+MX_INLINE float sum_lanes(F32 v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+MX_INLINE std::int32_t max_lane(I32 v) { return max(max(v[0], v[2]), max(v[1], v[3])); }
+
+}  // namespace
+}  // namespace mx

@@ -1,0 +1,11 @@
+"""Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8 and NVFP4."""
+
+from mxtensor._backends.selection import use_backends
+from mxtensor._formats import Format
+from mxtensor._inference.convert import convert
+from mxtensor._tensor import MXTensor, NVFP4Tensor, explain, quantize
+from mxtensor._tensor.pickling import _unpickle as _unpickle
+
+__version__ = "0.1.0"
+
+__all__ = ["Format", "MXTensor", "NVFP4Tensor", "convert", "explain", "quantize", "use_backends"]

@@ -1,0 +1,5 @@
+import sys
+
+from mxtensor._cli import main
+
+sys.exit(main())

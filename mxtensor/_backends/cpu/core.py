@@ -1,0 +1,104 @@
+"""Loads the C++ core and packs its arguments. The structs are declared in kernels/cpu/api.h."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from itertools import count, takewhile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import FLOAT_DTYPES, FORMATS, SCALE_RULES
+from mxtensor._layouts import Packed
+
+ABI_VERSION = 1
+LIBRARY = "libmxtensor_core.so"
+
+TYPE_CODES: dict[object, int] = {key: code for code, key in enumerate((None, *FLOAT_DTYPES, *FORMATS))}
+RULE_CODES = {rule: code for code, rule in enumerate(SCALE_RULES)}
+
+DENSE, PACKED = "5q", "10q"
+CAST = struct.Struct(f"5q{DENSE}{PACKED}")
+ROW_MAXIMA = struct.Struct(f"4q{DENSE}q")
+PRODUCT = struct.Struct(f"7q2dq{DENSE}{PACKED}{PACKED}{DENSE}{DENSE}")
+NO_DENSE, NO_PACKED = (0,) * 5, (0,) * 10
+
+Fields = tuple[int, ...]
+
+
+class Core:
+    def __init__(self, path: Path) -> None:
+        self.library = library = ctypes.CDLL(str(path))
+        if library.mx_abi_version() != ABI_VERSION:
+            raise OSError(f"{path} was built from another version")
+        library.mx_instruction_set.restype = ctypes.c_char_p
+        names = takewhile(bool, map(library.mx_instruction_set, count()))
+        self.instruction_sets = [name.decode() for name in names]
+        pool = _torch_thread_pool()
+        self.threaded = pool is not None
+        library.mx_use_thread_pool(pool)
+
+    @contextmanager
+    def using(self, instruction_set: str) -> Iterator[None]:
+        self.library.mx_use_instruction_set(self.instruction_sets.index(instruction_set))
+        try:
+            yield
+        finally:
+            self.library.mx_use_instruction_set(0)
+
+    def call(self, name: str, arguments: bytes) -> None:
+        if getattr(self.library, name)(arguments):
+            raise MemoryError(f"{name} could not allocate its scratch memory; free some memory or pass fewer rows")
+
+
+def _torch_thread_pool() -> ctypes.c_void_p | None:
+    # A lookup through torch's own library finds the OpenMP runtime that it uses, whatever its file name.
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        with suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(str(path)).GOMP_parallel, ctypes.c_void_p)
+    return None
+
+
+@cache
+def load() -> Core | str:
+    """The core, or the reason that there is none."""
+    # An editable install spreads the package over the source and the build folders.
+    paths = [Path(folder) / LIBRARY for folder in import_module(__package__).__path__]
+    try:
+        return Core(next(filter(Path.exists, paths), paths[0]))
+    except OSError as error:
+        reason = f"the C++ core did not load ({error}); reinstall mxtensor with a C++17 compiler on PATH"
+    warnings.warn(f"mxtensor will run slowly on the CPU: {reason}", RuntimeWarning, stacklevel=2)
+    return reason
+
+
+@cache
+def loaded() -> Core:
+    core = load()
+    assert isinstance(core, Core), "selection offers CPU kernels only when the core has loaded"
+    return core
+
+
+def dense_fields(tensor: Tensor) -> Fields:
+    """For a tensor of up to three dimensions."""
+    return (tensor.data_ptr(), TYPE_CODES[tensor.dtype], *(0, 0, 0, *tensor.stride())[-3:])
+
+
+def rows_fields(tensor: Tensor | None) -> Fields:
+    """The address, group stride and row stride of a matrix or a stack of them."""
+    if tensor is None:
+        return 0, 0, 0
+    strides = tensor.stride()
+    return tensor.data_ptr(), strides[0] if len(strides) == 3 else 0, strides[-2]
+
+
+def packed_fields(packed: Packed) -> Fields:
+    data, scale, global_scale, format, _, _ = packed
+    return (TYPE_CODES[format.name], *rows_fields(data), *rows_fields(scale), *rows_fields(global_scale))

@@ -1,0 +1,116 @@
+"""What a kernel is asked, and what it is handed.
+
+Each operation has one signature. Inputs may have any strides, except that packed bytes are
+contiguous along their last axis; results are contiguous.
+
+    quantize(x, format, rule, global_scale, layout) -> (data, scale)    blocks along the last axis
+    dequantize(packed, dtype) -> Tensor                                 canonical layout
+    row_maxima(x) -> Tensor                                             finite, float32, (..., 1)
+    product(Product) -> Tensor
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import Format
+from mxtensor._layouts import CANONICAL, Packed
+
+
+@dataclass(frozen=True)
+class Device:
+    """All that selection may know of a device, so that tests can describe cards they do not have."""
+
+    type: str
+    index: int = 0
+    arch: str = ""  # "sm_90" or "gfx942"; empty off the GPU.
+    processors: int = 0
+    shared_memory: int = 0  # Bytes that one block may opt in to.
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90; 0 on anything but an NVIDIA GPU."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index} ({self.arch})" if self.arch else self.type
+
+
+@cache
+def describe_device(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(device.type, device.index or 0)
+    card = torch.cuda.get_device_properties(device)
+    arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    shared_memory = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
+    return Device("cuda", device.index or 0, arch, card.multi_processor_count, shared_memory)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One call, without its data. Casts have `rows` by `depth` values."""
+
+    operation: str
+    device: Device
+    format: Format | None  # Of the cast, or of a product's right operand.
+    dtype: torch.dtype | None  # Of the dense operand; None where a product's left one is packed.
+    rows: int
+    depth: int
+    layout: str = CANONICAL
+    rule: str | None = None
+    columns: int = 0
+    out_dtype: torch.dtype | None = None
+    a_format: Format | None = None  # The left operand is in this format, or is to be quantized to it.
+    groups: int | None = None  # None unless the product is grouped.
+    across: bool = False
+    has_bias: bool = False
+
+
+class Product(NamedTuple):
+    """`alpha * a @ b.T + beta * bias`, summed in float32 and narrowed once to `out_dtype`.
+
+    `a` is (rows, depth): dense, or packed in canonical order. A dense `a` with `a_format` set is
+    quantized first, by that format's default rule; NVFP4 then takes `a_global`, (rows, 1), or else
+    one dynamic global scale per row. `b` is (columns, depth), blocked along depth. With `across`
+    it is (depth, columns), blocked along columns, and the product is `a @ b`.
+
+    With `offsets`, int32 (groups,), `b` is a stack and rows `offsets[g - 1]` to `offsets[g]` meet
+    `b[g]`. Rows past the last offset give zeros. Offsets are checked only on the CPU, so a GPU
+    kernel must stay inside its tensors whatever they hold. `bias` has a float dtype and broadcasts
+    to (rows, columns); it is None where `beta` is zero.
+    """
+
+    a: Tensor | Packed
+    b: Packed
+    out_dtype: torch.dtype
+    bias: Tensor | None = None
+    offsets: Tensor | None = None
+    across: bool = False
+    alpha: float = 1.0
+    beta: float = 1.0
+    a_format: Format | None = None
+    a_global: Tensor | None = None
+
+    @property
+    def columns(self) -> int:
+        return self.b.length if self.across else self.b.data.shape[-2]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # "<backend>.<kernel>"
+    operation: str
+    declines: Callable[[Problem], str | None]
+    run: Callable[..., Any]
+    # A product kernel that flattens the leading dimensions of a dense `a` itself, which saves two views.
+    takes_any_rank: bool = False
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(".")[0]

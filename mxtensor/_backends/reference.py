@@ -1,0 +1,138 @@
+"""The numerics, defined in plain PyTorch. It runs on any device, and every other backend is held to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxtensor._backends.interface import Kernel, Product
+from mxtensor._formats import E2M1, E4M3, Element, Format, rule_addend, top_exponent_field
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, block_count, pack_codes, swizzle_scales, unpack_codes
+
+PANEL_VALUES = 1 << 22  # A product decodes at most about this many weights at a time.
+
+
+def decode(codes: Tensor, values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device=codes.device)[codes.int()]
+
+
+def divide(values: Tensor, divisor: float) -> Tensor:
+    # On a GPU, dividing by a Python number multiplies by its rounded reciprocal.
+    return values / values.new_full((), divisor)
+
+
+def encode(values: Tensor, element: Element) -> Tensor:
+    """The nearest code to each finite float32 value, ties to even, saturating."""
+    magnitude = values.abs().clamp(max=element.max)
+    exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp(min=element.min_exponent)
+    per_step = ((127 + element.mantissa_bits - exponent) << 23).view(torch.float32)
+    codes = (magnitude * per_step).round().int() + ((exponent - element.min_exponent) << element.mantissa_bits)
+    negative = -codes & 0xFF if element.is_integer else codes | 1 << (element.bits - 1)
+    return torch.where(values.signbit(), negative, codes).to(torch.uint8)
+
+
+def row_maxima(x: Tensor) -> Tensor:
+    finite = x.float().abs().nan_to_num(nan=0.0, posinf=0.0)
+    return F.pad(finite, (0, 1)).amax(-1, keepdim=True).contiguous()
+
+
+def global_scale_for(maxima: Tensor) -> Tensor:
+    """The NVFP4 global scale that maps each maximum to the top of the range."""
+    scale = divide(maxima, E2M1.max * E4M3.max).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.where(maxima > 0, scale, 1.0)
+
+
+def mx_scale_codes(maxima: Tensor, element: Element, rule: str, dtype: torch.dtype) -> Tensor:
+    exponent = (maxima.view(torch.int32) + rule_addend(element, rule)) >> 23
+    return (exponent.clamp(max=top_exponent_field(dtype)) - element.max_exponent).clamp(min=0)
+
+
+def nvfp4_scale_codes(maxima: Tensor, global_scale: Tensor, rule: str, dtype: torch.dtype) -> Tensor:
+    wanted = divide(maxima, E2M1.max) / global_scale
+    codes = encode(wanted, E4M3).int()
+    if rule == "floor":
+        codes -= (decode(codes, E4M3.values) > wanted).int()
+    elif rule != "even":
+        codes += (decode(codes, E4M3.values) < wanted).int()
+    codes = codes.clamp(max=E4M3.max_code)
+    overflows = decode(codes, E4M3.values) * E2M1.max * global_scale > torch.finfo(dtype).max
+    return (codes - overflows.int()).clamp(min=1)
+
+
+def quantize(
+    x: Tensor, format: Format, rule: str, global_scale: Tensor | None, layout: str = CANONICAL
+) -> tuple[Tensor, Tensor]:
+    length = x.shape[-1]
+    padded = F.pad(x.float(), (0, -length % format.block))
+    blocks = padded.unflatten(-1, (block_count(format, length), format.block))
+    finite = blocks.isfinite().all(-1)
+    blocks = torch.where(finite[..., None], blocks, 0.0)
+    maxima = blocks.abs().amax(-1)
+    if global_scale is None:
+        scale = mx_scale_codes(maxima, format.element, rule, x.dtype)
+        step = decode(scale, format.scale.values)
+    else:
+        scale = nvfp4_scale_codes(maxima, global_scale, rule, x.dtype)
+        step = decode(scale, format.scale.values) * global_scale
+    data = pack_codes(encode(blocks / step[..., None], format.element).flatten(-2), format.element.bits)
+    scale = torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
+    return data.contiguous(), swizzle_scales(scale) if layout == SWIZZLED else scale.contiguous()
+
+
+def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
+    format = packed.format
+    elements = decode(unpack_codes(packed.data, format.element.bits), format.element.values)
+    blocks = elements.unflatten(-1, (packed.scale.shape[-1], format.block))
+    values = (blocks * decode(packed.scale, format.scale.values)[..., None]).flatten(-2)
+    if packed.global_scale is not None:
+        values = values * packed.global_scale
+    return values[..., : packed.length].to(dtype).contiguous()
+
+
+def _left_operand(p: Product) -> Tensor:
+    a = p.a
+    if isinstance(a, Tensor) and p.a_format is not None:
+        a = a.float() if a.dtype == torch.float64 else a
+        global_scale = p.a_global
+        if p.a_format.has_global_scale and global_scale is None:
+            global_scale = global_scale_for(row_maxima(a))
+        parts = quantize(a, p.a_format, p.a_format.default_rule, global_scale)
+        a = Packed(*parts, global_scale, p.a_format, a.shape[-1])
+    return dequantize(a, torch.float32) if isinstance(a, Packed) else a
+
+
+def _panels(b: Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    step = max(PANEL_VALUES // max(b.length, 1), 1)
+    for start in range(0, b.data.shape[0], step):
+        rows = slice(start, start + step)
+        yield rows, dequantize(b.take(rows), dtype)
+
+
+def product(p: Product) -> Tensor:
+    precision = torch.promote_types(p.out_dtype, torch.float32)
+    a, b = _left_operand(p).to(precision), p.b.canonical()
+    sums = a.new_zeros(len(a), p.columns)
+    ends = [len(a)] if p.offsets is None else p.offsets.clamp(0, len(a)).tolist()
+    with torch.autocast(a.device.type, enabled=False):
+        for group, (begin, end) in enumerate(pairwise([0, *ends])):
+            if begin >= end:
+                continue
+            for rows, panel in _panels(b if p.offsets is None else b.take(group), precision):
+                if p.across:
+                    sums[begin:end] += a[begin:end, rows] @ panel
+                else:
+                    sums[begin:end, rows] = a[begin:end] @ panel.T
+    sums *= p.alpha
+    if p.bias is not None:
+        sums += p.beta * p.bias.to(precision)
+    return sums.to(p.out_dtype)
+
+
+KERNELS = tuple(
+    Kernel(f"reference.{run.__name__}", run.__name__, lambda problem: None, run)
+    for run in (quantize, dequantize, row_maxima, product)
+)

@@ -1,0 +1,37 @@
+"""The `mxtensor` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import mxtensor
+from mxtensor._cli import doctor, generate
+
+COMMANDS = {"generate": generate, "doctor": doctor}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="mxtensor", description=mxtensor.__doc__)
+    parser.add_argument("--version", action="version", version=mxtensor.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    options = parser.parse_args(arguments)
+    try:
+        COMMANDS[options.command].run(options)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.
+        return 141
+    except Exception as error:
+        if os.environ.get("MXTENSOR_DEBUG"):
+            raise
+        print(f"mxtensor: error: {error or type(error).__name__}", file=sys.stderr)
+        if not isinstance(error, (ValueError, OSError, ImportError)):
+            print("Set MXTENSOR_DEBUG=1 for the traceback.", file=sys.stderr)
+        return 1
+    return 0

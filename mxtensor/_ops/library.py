@@ -1,0 +1,80 @@
+"""Registration, and the checks that every operator makes before a kernel sees a pointer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._layouts import CANONICAL, SWIZZLED, row_bytes, scale_shape
+
+LIBRARY = torch.library.Library("mxtensor", "DEF")
+
+# All that the checks read of a tensor. It is hashable, so their outcome can be cached.
+Signature = tuple[torch.Size, torch.dtype, torch.device]
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mxtensor::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.mxtensor, name).default
+
+
+def signature(tensor: Tensor | None) -> Signature | None:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+
+def contiguous_rows(part: Tensor) -> Tensor:
+    return part if part.stride()[-1] == 1 else part.contiguous()
+
+
+def check_float(dtype: torch.dtype, role: str) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{role} must be float32, bfloat16 or float16, not {dtype}; convert it with .float()")
+
+
+def check_devices(*tensors: Signature | None) -> None:
+    devices = {tensor[2] for tensor in tensors if tensor is not None}
+    if len(devices) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"the operands are on different devices, {names}; move them to one with .to()")
+
+
+def check_part(role: str, part: Signature | None, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if part is None or part[1] != dtype or tuple(part[0]) != tuple(shape):
+        found = "none" if part is None else f"{part[1]} of shape {tuple(part[0])}"
+        raise ValueError(f"{role} must be {dtype} of shape {tuple(shape)}, but got {found}")
+
+
+def check_global_scale(format: Format, global_scale: Signature | None, rows: Sequence[int]) -> None:
+    if format.has_global_scale:
+        check_part(f"the {format} global scale", global_scale, (*rows, 1), torch.float32)
+    elif global_scale is not None:
+        raise ValueError(f"{format} has no global scale; leave it out, or use nvfp4")
+
+
+def check_layout(layout: str, rows: Sequence[int]) -> None:
+    if layout != CANONICAL and (layout != SWIZZLED or not rows):
+        raise ValueError(f"a layout is {CANONICAL!r} or, for matrices, {SWIZZLED!r}; got {layout!r}")
+
+
+def check_packed(
+    format: Format,
+    data: Signature,
+    scale: Signature | None,
+    global_scale: Signature | None,
+    length: int,
+    layout: str = CANONICAL,
+) -> None:
+    rows = data[0][:-1]
+    if length < 0:
+        raise ValueError(f"the length of the blocked axis cannot be {length}")
+    check_layout(layout, rows)
+    check_part(f"{format} data for {length} values a row", data, (*rows, row_bytes(format, length)), torch.uint8)
+    check_part(f"the {format} scales", scale, scale_shape(format, rows, length, layout), torch.uint8)
+    check_global_scale(format, global_scale, rows)
+    check_devices(data, scale, global_scale)

@@ -1,0 +1,22 @@
+"""The tensor types. Importing the handler modules fills the base class's tables."""
+
+from mxtensor._tensor import copies, fallback, pickling, products, views, writes
+from mxtensor._tensor.base import BlockScaledTensor
+from mxtensor._tensor.classes import MXTensor, NVFP4Tensor, from_parts, quantize, with_activations
+from mxtensor._tensor.products import explain
+
+__all__ = [
+    "BlockScaledTensor",
+    "MXTensor",
+    "NVFP4Tensor",
+    "copies",
+    "explain",
+    "fallback",
+    "from_parts",
+    "pickling",
+    "products",
+    "quantize",
+    "views",
+    "with_activations",
+    "writes",
+]

@@ -1,0 +1,245 @@
+"""The base class of both tensor types: its fields, and the way in for every torch operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import FLOAT_DTYPES, FORMATS, Format
+from mxtensor._layouts import CANONICAL, Packed
+from mxtensor._ops import casts
+
+Handler = Callable[..., Any]
+_Handler = TypeVar("_Handler", bound=Handler)
+
+# Handlers take the operation's own arguments, and return NotImplemented to pass it on: from a
+# function to the dispatcher, and from an operator to the dense fallback.
+FUNCTION_HANDLERS: dict[object, Handler] = {}
+OPERATOR_HANDLERS: dict[object, Handler] = {}
+
+
+def handles(*targets: object) -> Callable[[_Handler], _Handler]:
+    """Registers a handler for Python-level torch functions, operator overloads, or operators by name."""
+
+    def register(handler: _Handler) -> _Handler:
+        for target in targets:
+            table = OPERATOR_HANDLERS if isinstance(target, (torch._ops.OpOverload, str)) else FUNCTION_HANDLERS
+            table[target] = handler
+        return handler
+
+    return register
+
+
+class Parts(NamedTuple):
+    """The tensors inside. Each has the logical dimensions in order, with the blocked one moved last."""
+
+    data: Tensor
+    scale: Tensor
+    # One float32 a row, so that slicing, joining and copying rows never round again.
+    global_scale: Tensor | None = None
+    input_scale: Tensor | None = None  # The static global scale for NVFP4 activations.
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Parts:
+        return Parts(*[None if part is None else function(part) for part in self])  # type: ignore[arg-type]
+
+    def present(self) -> list[Tensor]:
+        return [part for part in self if part is not None]
+
+
+PART_NAMES = tuple(f"_{name}" for name in Parts._fields)
+
+
+class Spec(NamedTuple):
+    """The facts that are not tensors. Plain values, since torch.compile guards on them."""
+
+    format: str
+    axis: int
+    scale_rule: str
+    activations: str | None = None
+    layout: str = CANONICAL
+    # A view may share its rows' global scales, or its last block, with values outside it.
+    shares_rows: bool = False
+    read_only: bool = False
+
+
+class BlockScaledTensor(Tensor):
+    """Packed elements and block scales that behave as the dense tensor they decode to."""
+
+    _data: Tensor
+    _scale: Tensor
+    _global_scale: Tensor | None
+    _input_scale: Tensor | None
+    _spec: Spec
+    _classes: ClassVar[dict[bool, type[BlockScaledTensor]]] = {}
+    _fallback: ClassVar[Handler]
+
+    def __init_subclass__(cls, *, two_level: bool) -> None:
+        BlockScaledTensor._classes[two_level] = cls
+
+    def __new__(cls, *args: object, **kwargs: object) -> BlockScaledTensor:
+        raise TypeError(f"make a {cls.__name__} with mxtensor.quantize or {cls.__name__}.from_parts")
+
+    @staticmethod
+    def _wrap(
+        parts: Parts, spec: Spec, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+    ) -> BlockScaledTensor:
+        """The one constructor. `strides` are those that a dense tensor would have; no kernel reads them."""
+        cls = BlockScaledTensor._classes[parts.global_scale is not None]
+        self = Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=parts.data.device)  # type: ignore[arg-type]
+        self._data, self._scale, self._global_scale, self._input_scale = parts
+        self._spec = spec
+        return self
+
+    @property
+    def _parts(self) -> Parts:
+        return Parts(self._data, self._scale, self._global_scale, self._input_scale)
+
+    @property
+    def _packed(self) -> Packed:
+        spec = self._spec
+        length = self.shape[spec.axis]
+        return Packed(self._data, self._scale, self._global_scale, FORMATS[spec.format], length, spec.layout)
+
+    def _replace(self, parts: Parts | None = None, like: Tensor | None = None, **changes: Any) -> BlockScaledTensor:
+        """This tensor with other parts or facts, and the shape, strides and dtype of `like`."""
+        like = self if like is None else like
+        spec = self._spec._replace(**changes) if changes else self._spec
+        return self._wrap(parts or self._parts, spec, like.shape, like.dtype, like.stride())
+
+    def _arranged(self, layout: str) -> BlockScaledTensor:
+        """This tensor in `layout`. A rearranged one is read-only, since only its codes are shared."""
+        if layout == self._spec.layout:
+            return self
+        parts = self._parts._replace(scale=self._packed.arranged(layout).scale)
+        return self._replace(parts, layout=layout, read_only=True)
+
+    def _twin(self) -> Tensor:
+        """A meta tensor that works out an operation's shape, strides and errors as torch would."""
+        return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self._spec.format]
+
+    @property
+    def axis(self) -> int:
+        """The blocked axis, counted from zero."""
+        return self._spec.axis
+
+    @property
+    def activations(self) -> Format | None:
+        """The format that products quantize their dense operand to, if any."""
+        name = self._spec.activations
+        return None if name is None else FORMATS[name]
+
+    @property
+    def qdata(self) -> Tensor:
+        """The elements in canonical order, padded to whole blocks and packed along `axis`."""
+        return self._data.view(self.format.element.dtype).movedim(-1, self.axis)
+
+    @property
+    def scale(self) -> Tensor:
+        """The block scales in canonical order, one for each block along `axis`."""
+        return self._packed.canonical().scale.view(self.format.scale.dtype).movedim(-1, self.axis)
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """NVFP4's multiplier: a scalar, one for each matrix of a stack, or one a row. It broadcasts."""
+        return _compact(self._global_scale, self.axis)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes that the packed form takes."""
+        return sum(part.nbytes for part in self._parts.present())
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The dense values, by default in this tensor's dtype."""
+        dtype = self.dtype if dtype is None else dtype
+        if not dtype.is_floating_point:
+            raise TypeError(f"cannot dequantize to {dtype}; choose a floating dtype")
+        dense = casts.unpack(self._packed, dtype if dtype in FLOAT_DTYPES else torch.float32)
+        dense = dense.to(dtype).movedim(-1, self._spec.axis)
+        return dense.contiguous() if self.is_contiguous() else dense
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dequantize().numpy(force=force)
+        array.flags.writeable = force  # Without `force`, callers expect writes to reach the tensor.
+        return array
+
+    def share_memory_(self) -> BlockScaledTensor:
+        for part in self._parts.present():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._data.is_shared()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        facts = [self._spec.format, f"shape={tuple(self.shape)}", f"axis={self.axis}", f"dtype={self.dtype}"]
+        if self._spec.activations:
+            facts.append(f"activations={self._spec.activations}")
+        if self.device.type != "cpu":
+            facts.append(f"device='{self.device}'")
+        return f"{type(self).__name__}({', '.join(facts)})"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(repr(self), format_spec)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return [name for name in PART_NAMES if getattr(self, name) is not None], (self.dtype, *self._spec)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], facts: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int] | None
+    ) -> BlockScaledTensor:
+        parts = Parts(*[inner.get(name) for name in PART_NAMES])  # type: ignore[arg-type]
+        return BlockScaledTensor._wrap(parts, Spec(*facts[1:]), shape, facts[0], strides)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            # Tracers take the complete path, through the dispatcher.
+            if not torch.compiler.is_compiling() and func in FUNCTION_HANDLERS:
+                result = FUNCTION_HANDLERS[func](*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+                # A view shares its base's version counter, which an inference tensor cannot hold.
+                with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
+                    return _dispatch(func, args, kwargs or {})
+            return _dispatch(func, args, kwargs or {})
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    handler = OPERATOR_HANDLERS.get(func) or OPERATOR_HANDLERS.get(func.name())
+    result = NotImplemented if handler is None else handler(*args, **kwargs)
+    return BlockScaledTensor._fallback(func, args, kwargs) if result is NotImplemented else result
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for meta tensors and a tracer's stand-ins."""
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def _compact(per_row: Tensor | None, axis: int) -> Tensor | None:
+    if per_row is None:
+        return None
+    per_row = per_row.movedim(-1, axis)
+    if not has_values(per_row) or per_row.numel() == 0:
+        return per_row
+    per_matrix = per_row[(..., *[slice(1)] * min(per_row.dim(), 2))]
+    if not torch.equal(per_matrix.expand_as(per_row), per_row):
+        return per_row.clone()
+    return per_matrix.clone() if per_row.dim() > 2 else per_matrix.reshape(()).clone()

@@ -1,0 +1,187 @@
+"""`MXTensor`, `NVFP4Tensor` and `quantize`: validation and construction."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mxtensor._backends.reference import global_scale_for
+from mxtensor._formats import NVFP4, Format, resolve_rule
+from mxtensor._layouts import block_count, row_bytes
+from mxtensor._ops import casts, library
+from mxtensor._tensor.base import BlockScaledTensor, Parts, Spec, has_values
+
+GlobalScale = Tensor | float | Literal["row"] | None
+
+
+class MXTensor(BlockScaledTensor, two_level=False):
+    """Blocks of 32 elements that share a power-of-two scale."""
+
+    @staticmethod
+    def from_parts(
+        qdata: Tensor,
+        scale: Tensor,
+        format: str | Format,
+        *,
+        axis: int = -1,
+        length: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> BlockScaledTensor:
+        """Wraps canonical bytes. Give `length` where the last block along `axis` is short."""
+        format = Format.named(format)
+        if format.has_global_scale:
+            raise ValueError(f"{format} is not an MX format; use NVFP4Tensor.from_parts")
+        return from_parts(qdata, scale, None, format, axis, length, dtype)
+
+
+class NVFP4Tensor(BlockScaledTensor, two_level=True):
+    """Blocks of 16 FP4 elements that share an E4M3 scale, times a float32 global scale."""
+
+    @staticmethod
+    def from_parts(
+        qdata: Tensor,
+        scale: Tensor,
+        global_scale: Tensor | float | None = None,
+        *,
+        axis: int = -1,
+        length: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> BlockScaledTensor:
+        """Wraps canonical bytes. `global_scale` multiplies, and None stands for 1."""
+        return from_parts(qdata, scale, global_scale, NVFP4, axis, length, dtype)
+
+
+def quantize(
+    x: Tensor,
+    format: str | Format,
+    axis: int = -1,
+    scale_rule: str | None = None,
+    global_scale: GlobalScale = None,
+) -> BlockScaledTensor:
+    """Packs `x` in blocks along `axis`.
+
+    NVFP4's `global_scale` is by default one for each matrix, from its largest finite magnitude.
+    Pass "row" for one a row, or positive values that broadcast to `x`; 1.0 turns it off.
+    """
+    if not isinstance(x, Tensor):
+        raise TypeError(f"quantize takes a tensor, not {type(x).__name__}; wrap it with torch.as_tensor")
+    format = Format.named(format)
+    rule = resolve_rule(format, scale_rule)
+    library.check_float(x.dtype, "a tensor to quantize")
+    if x.layout != torch.strided:
+        raise TypeError(f"cannot quantize a tensor with layout {x.layout}; call .to_dense() first")
+    axis = _checked_axis(axis, x.dim())
+    rows = (x.dequantize() if isinstance(x, BlockScaledTensor) else x.detach()).movedim(axis, -1)
+    if not format.has_global_scale:
+        if global_scale is not None:
+            raise ValueError(f"{format} has no global scale; leave it out, or use nvfp4")
+        per_row = None
+    elif global_scale is None:
+        per_row = global_scale_for(_matrix_maxima(rows, axis))
+    elif isinstance(global_scale, str):
+        if global_scale != "row":
+            raise ValueError(f"global_scale is None, 'row', a number or a tensor, not {global_scale!r}")
+        per_row = global_scale_for(casts.row_maxima(rows))
+    else:
+        per_row = scale_per_row(global_scale, rows, axis, "global_scale")
+    packed = casts.pack(rows, format, rule, per_row)
+    return BlockScaledTensor._wrap(Parts(*packed[:3]), Spec(format.name, axis, rule), x.shape, x.dtype)
+
+
+def with_activations(
+    weight: BlockScaledTensor, activations: str | Format | None, input_scale: Tensor | float | None = None
+) -> BlockScaledTensor:
+    """The same bytes, with products that quantize their dense operand to `activations`.
+
+    `input_scale` is NVFP4's static global scale, one or one for each expert; without it, it is dynamic.
+    """
+    format = None if activations is None else Format.named(activations)
+    if input_scale is not None:
+        if format is None or not format.has_global_scale:
+            raise ValueError(f"a static input scale needs nvfp4 activations, not {format}")
+        input_scale = scale_per_row(input_scale, weight._data, weight.axis, "input_scale")
+    return weight._replace(weight._parts._replace(input_scale=input_scale), activations=format and format.name)
+
+
+def _checked_axis(axis: int, dimensions: int) -> int:
+    if dimensions == 0:
+        raise ValueError("a 0-dimensional tensor has no axis to block; add one with .unsqueeze(0)")
+    if not -dimensions <= axis < dimensions:
+        raise IndexError(f"axis {axis} is out of range for a tensor with {dimensions} dimensions")
+    return axis % dimensions
+
+
+def _matrix_maxima(rows: Tensor, axis: int) -> Tensor:
+    """For each row, the largest finite magnitude of the matrix that it crosses or lies in."""
+    maxima = casts.row_maxima(rows)
+    if rows.dim() == 1 or rows.numel() == 0:
+        return maxima
+    shared = maxima.movedim(-1, axis).amax((-2, -1), keepdim=True).movedim(axis, -1)
+    return shared.expand_as(maxima).contiguous()
+
+
+def scale_per_row(scale: Tensor | float, rows: Tensor, axis: int, role: str) -> Tensor:
+    """Spreads a scale that broadcasts to the logical tensor over `rows`, whose blocked axis is last."""
+    given = torch.as_tensor(scale, dtype=torch.float32).detach()
+    if isinstance(scale, bool) or (
+        not torch.compiler.is_compiling() and has_values(given) and not (given.isfinite() & (given > 0)).all()
+    ):
+        raise ValueError(f"{role} must be positive and finite, but got {scale}; 1.0 turns it off")
+    per_row = rows.new_empty((*rows.shape[:-1], 1), dtype=torch.float32)
+    logical = per_row.movedim(-1, axis)
+    if given.numel() == 1:
+        given = given.reshape(())
+    elif given.dim() == 1 and rows.dim() > 1:
+        # A vector counts along the first unblocked dimension: experts, or a matrix's rows.
+        given = given.reshape(-1, *[1] * (rows.dim() - 1)).movedim(-1, axis)
+    trailing = zip(reversed(given.shape), reversed(logical.shape), strict=False)
+    if given.dim() > logical.dim() or any(size not in (1, wanted) for size, wanted in trailing):
+        raise ValueError(
+            f"{role} of shape {tuple(given.shape)} must broadcast to {tuple(logical.shape)}; "
+            "it cannot vary along the blocked axis"
+        )
+    logical.copy_(given)
+    return per_row
+
+
+def _as_bytes(part: Tensor, role: str, *dtypes: torch.dtype) -> Tensor:
+    accepted = dict.fromkeys((torch.uint8, *dtypes))
+    if not isinstance(part, Tensor) or part.dtype not in accepted:
+        found = part.dtype if isinstance(part, Tensor) else type(part).__name__
+        raise TypeError(f"{role} must be a tensor of {' or '.join(map(str, accepted))}, not {found}")
+    return part.detach().view(torch.uint8)
+
+
+def from_parts(
+    qdata: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | float | None,
+    format: Format,
+    axis: int = -1,
+    length: int | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> BlockScaledTensor:
+    element = format.element
+    library.check_float(dtype, "dtype")
+    data = _as_bytes(qdata, f"{format} qdata", torch.float4_e2m1fn_x2 if element.bits == 4 else element.dtype)
+    scale = _as_bytes(scale, f"the {format} scale", format.scale.dtype)
+    library.check_devices(library.signature(data), library.signature(scale))
+    axis = _checked_axis(axis, data.dim())
+    length = data.shape[axis] * 8 // element.bits if length is None else length
+    shape = [*data.shape[:axis], length, *data.shape[axis + 1 :]]
+    for role, part, size in (("qdata", data, row_bytes(format, length)), ("scale", scale, block_count(format, length))):
+        expected = (*shape[:axis], size, *shape[axis + 1 :])
+        if length < 0 or tuple(part.shape) != expected:
+            raise ValueError(
+                f"{format} values of shape {tuple(shape)} need {role} of shape {expected}, not {tuple(part.shape)}; "
+                f"pass unswizzled parts in whole blocks of {format.block}, and `length` if the last is short"
+            )
+    data, scale = (library.contiguous_rows(part.movedim(axis, -1)) for part in (data, scale))
+    per_row = None
+    if format.has_global_scale:
+        per_row = scale_per_row(1.0 if global_scale is None else global_scale, data, axis, "global_scale")
+    return BlockScaledTensor._wrap(
+        Parts(data, scale, per_row), Spec(format.name, axis, format.default_rule), shape, dtype
+    )
