@@ -1,5 +1,7 @@
 """Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8 and NVFP4."""
 
+from importlib import import_module as _import_module
+
 from mxtensor._backends.selection import use_backends
 from mxtensor._formats import Format
 from mxtensor._inference.convert import convert
@@ -9,3 +11,12 @@ from mxtensor._tensor.pickling import _unpickle as _unpickle
 __version__ = "0.1.0"
 
 __all__ = ["Format", "MXTensor", "NVFP4Tensor", "convert", "explain", "quantize", "use_backends"]
+
+
+def __getattr__(name: str) -> object:
+    # These load on first use, which keeps `import mxtensor` light.
+    if name in ("training", "integrations"):
+        return _import_module(f"mxtensor.{name}")
+    if name in ("load", "quantize_checkpoint", "save"):
+        return getattr(_import_module("mxtensor._checkpoint"), name)
+    raise AttributeError(f"module 'mxtensor' has no attribute {name!r}")

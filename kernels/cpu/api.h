@@ -25,7 +25,7 @@ enum class Type : Index {
   nvfp4,
 };
 
-enum class Rule : Index { floor, rceil, even, ceil };
+enum class Rule : Index { floor, rceil, even, ceil, search };
 
 enum class Status : int { ok, out_of_memory };
 

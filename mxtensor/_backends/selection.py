@@ -13,11 +13,16 @@ from typing import Any, TypeVar
 from mxtensor._backends.interface import Kernel, Problem
 
 # Fastest first. Each is a module here with a `KERNELS` tuple, cheap to import on any machine.
-BACKENDS = ("cpu", "reference")
+BACKENDS = ("cpu", "native", "vendor", "triton", "reference")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _caches: list[Any] = []
 _requested: tuple[str, ...] | None = None
+_registered: list[Kernel] = []
+
+
+class NoKernelError(RuntimeError):
+    """Every allowed kernel declined."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ def cached_choice(function: _Function) -> _Function:
 def forget_choices() -> None:
     for cache in _caches:
         cache.cache_clear()
+
+
+def register(*kernels: Kernel) -> None:
+    """Adds the kernels of a layer that is imported on demand. They rank with their backends."""
+    _registered.extend(kernels)
+    forget_choices()
 
 
 def _checked_names(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -82,8 +93,8 @@ def _excluded(backend: str) -> bool:
 
 def _candidates(operation: str) -> Iterator[Kernel]:
     for backend in BACKENDS:
-        for kernel in import_module(f"mxtensor._backends.{backend}").KERNELS:
-            if kernel.operation == operation:
+        for kernel in (*import_module(f"mxtensor._backends.{backend}").KERNELS, *_registered):
+            if kernel.operation == operation and kernel.backend == backend:
                 yield kernel
 
 
@@ -109,7 +120,7 @@ def select(problem: Problem) -> Kernel:
     for kernel in _candidates(problem.operation):
         if _objection(kernel, problem) is None:
             return kernel
-    raise RuntimeError(
+    raise NoKernelError(
         f"no allowed kernel can run this {problem.operation} on {problem.device}; "
         f"allow the reference backend too\n{explain_problem(problem)}"
     )

@@ -6,11 +6,13 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from pkgutil import iter_modules
 
 import mxtensor
-from mxtensor._cli import doctor, generate
 
-COMMANDS = {"generate": generate, "doctor": doctor}
+_MODULES = {module.name: import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)}
+COMMANDS = {name: module for name, module in _MODULES.items() if hasattr(module, "add_arguments")}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

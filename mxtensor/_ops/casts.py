@@ -91,7 +91,8 @@ quantize = library.define(
     _quantize_fake,
 )
 dequantize = library.define(
-    "dequantize(Tensor data, Tensor scale, Tensor? global_scale, str format, SymInt length, ScalarType dtype) -> Tensor",
+    "dequantize(Tensor data, Tensor scale, Tensor? global_scale, str format, SymInt length, ScalarType dtype)"
+    " -> Tensor",
     _dequantize,
     _dequantize_fake,
 )

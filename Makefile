@@ -1,0 +1,47 @@
+# `make demo` and `make test` set up everything in .venv. To use an environment that already has
+# the dependencies, with no network, pass its interpreter: `make test PYTHON=python3`.
+
+VENV := .venv
+TORCH ?= torch
+BUILD_CORE = cmake -S . -B build/core >/dev/null && cmake --build build/core -j 4 && cmake --install build/core --prefix .
+
+.PHONY: demo test test-all lint benchmark core
+
+ifndef PYTHON
+PYTHON := $(VENV)/bin/python
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+DEMO_SETUP := $(VENV)/demo-ready
+DEV_SETUP := $(VENV)/dev-ready
+endif
+
+demo: $(DEMO_SETUP) core
+	$(PYTHON) -m mxtensor generate HuggingFaceTB/SmolLM2-135M-Instruct --format nvfp4 \
+		--prompt "What is the capital of France?"
+
+test: $(DEV_SETUP) core
+	$(PYTHON) -m pytest -q $(shell $(PYTHON) -c "import xdist; print('-n auto --maxprocesses 8')" 2>/dev/null) $(TESTS)
+
+test-all: TESTS += -m ""
+test-all: test
+
+lint: $(DEV_SETUP)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+benchmark: $(DEV_SETUP) core
+	$(PYTHON) -m benchmarks.cpu
+
+# The checkout runs from a core built beside its sources, which is rebuilt when they change.
+core: | $(DEMO_SETUP)
+	@$(BUILD_CORE)
+
+$(VENV)/demo-ready: pyproject.toml
+	python3 -m venv $(VENV)
+	$(PYTHON) -m pip install -q "$(TORCH)" cmake
+	$(PYTHON) -m pip install -q -e ".[transformers]" --config-settings=wheel.cmake=false
+	touch $@
+
+$(VENV)/dev-ready: $(VENV)/demo-ready
+	$(PYTHON) -m pip install -q -e ".[dev]" --config-settings=wheel.cmake=false
+	touch $@

@@ -1,0 +1,3 @@
+from mxtensor._backends.interface import Kernel
+
+KERNELS: tuple[Kernel, ...] = ()

@@ -1,0 +1,3 @@
+from mxtensor._backends.triton import search
+
+KERNELS = (*search.KERNELS,)
