@@ -40,9 +40,13 @@ def row_maxima(x: Tensor) -> Tensor:
     return F.pad(finite, (0, 1)).amax(-1, keepdim=True).contiguous()
 
 
-def global_scale_for(maxima: Tensor) -> Tensor:
-    """The NVFP4 global scale that maps each maximum to the top of the range."""
-    scale = divide(maxima, E2M1.max * E4M3.max).clamp(min=torch.finfo(torch.float32).tiny)
+def global_scale_for(maxima: Tensor, rule: str | None = None) -> Tensor:
+    """The NVFP4 global scale that maps each maximum to the top of the range.
+
+    `search` needs room for larger block scales. It takes one whole binade, so that the plain rule's choice stays open.
+    """
+    top = E2M1.max * E4M3.max / (2 if rule == "search" else 1)
+    scale = divide(maxima, top).clamp(min=torch.finfo(torch.float32).tiny)
     return torch.where(maxima > 0, scale, 1.0)
 
 

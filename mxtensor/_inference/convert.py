@@ -94,11 +94,11 @@ def fused_jobs(jobs: Iterable[Job]) -> list[list[Job]]:
     return list(groups.values())
 
 
-def shared_global_scale(tensors: Sequence[Tensor]) -> Tensor | None:
+def shared_global_scale(tensors: Sequence[Tensor], rule: str | None = None) -> Tensor | None:
     maxima = [
         casts.row_maxima(tensor.detach()).max().cpu() for tensor in tensors if tensor.numel() and not tensor.is_meta
     ]
-    return global_scale_for(torch.stack(maxima).max()) if maxima else None
+    return global_scale_for(torch.stack(maxima).max(), rule) if maxima else None
 
 
 def install(job: Job, packed: BlockScaledTensor, report: Report) -> None:
