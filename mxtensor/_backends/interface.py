@@ -110,6 +110,8 @@ class Kernel:
     run: Callable[..., Any]
     # A product kernel that flattens the leading dimensions of a dense `a` itself, which saves two views.
     takes_any_rank: bool = False
+    # The layout in which a product kernel reads its weight fastest. It accepts the other too.
+    layout: Callable[[Device], str] = lambda device: CANONICAL
 
     @property
     def backend(self) -> str:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, TypeVar
 
-from mxtensor._backends.interface import Kernel, Problem
+import torch
+
+from mxtensor._backends.interface import Device, Kernel, Problem
+from mxtensor._formats import Format
+from mxtensor._layouts import CANONICAL
 
 # Fastest first. Each is a module here with a `KERNELS` tuple, cheap to import on any machine.
 BACKENDS = ("cpu", "native", "vendor", "triton", "reference")
+PREFILL_ROWS = 4096
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _caches: list[Any] = []
@@ -124,3 +129,23 @@ def select(problem: Problem) -> Kernel:
         f"no allowed kernel can run this {problem.operation} on {problem.device}; "
         f"allow the reference backend too\n{explain_problem(problem)}"
     )
+
+
+def preferred_layout(device: Device, format: Format, activations: Format | None, shape: Sequence[int]) -> str:
+    """The layout to store a weight in: that of the kernel for many rows. `shape` has the blocked axis last."""
+    if not device.arch or len(shape) not in (2, 3):
+        return CANONICAL
+    problem = Problem(
+        "product",
+        device,
+        format,
+        torch.bfloat16,
+        PREFILL_ROWS,
+        shape[-1],
+        columns=shape[-2],
+        out_dtype=torch.bfloat16,
+        a_format=activations,
+        groups=shape[0] if len(shape) == 3 else None,
+    )
+    accepting = (kernel for kernel in _candidates("product") if _objection(kernel, problem) is None)
+    return next((kernel.layout(device) for kernel in accepting), CANONICAL)
