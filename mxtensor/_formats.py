@@ -8,7 +8,8 @@ from functools import cached_property
 
 import torch
 
-SCALE_RULES = ("floor", "rceil", "even", "ceil")
+SCALE_RULES = ("floor", "rceil", "even", "ceil", "search")
+SEARCH_ERROR_LIMIT = 8191  # In units of `search_unit`: 32 squares of it still fit an int32.
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -160,6 +161,19 @@ def rule_addend(element: Element, rule: str) -> int:
         "even": 1 << (22 - element.mantissa_bits),
         "ceil": 0x7FFFFF,
     }[rule]
+
+
+def search_offsets(format: Format) -> range:
+    """The scale codes that `search` tries, counted from the choice of `even`.
+
+    NVFP4's put a block's maximum anywhere from about 7 down to 3.3, which takes in both 6 and 4.
+    """
+    return range(-2, 8) if format.has_global_scale else range(-1, 2)
+
+
+def search_unit(element: Element) -> float:
+    """`search` counts errors in whole 1024ths of the widest step, so that its sums are exact in any order."""
+    return 2.0 ** (10 + element.mantissa_bits - element.max_exponent)
 
 
 def top_exponent_field(dtype: torch.dtype) -> int:

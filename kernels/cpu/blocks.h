@@ -10,6 +10,7 @@ namespace {
 // Rows are encoded this many values at a time: whole vectors of scales in every format.
 constexpr Index SPAN = 256;
 constexpr Index LARGEST_BLOCK = 32;
+constexpr std::int32_t SEARCH_ERROR_LIMIT = 8191;  // 32 squares of it still fit 31 bits.
 
 struct PackedRow {
   Byte* data;
@@ -112,13 +113,87 @@ MX_INLINE I32 block_maxima(const float* values) {
   return partial[0];
 }
 
+// The value of the code nearest to each magnitude.
+template <class Element>
+MX_INLINE F32 nearest_magnitude(F32 magnitudes) {
+  constexpr int LOWEST = (127 + Element::MIN_EXPONENT) << 23;
+  const I32 bounded = min((I32)magnitudes, splat(Element::MAX_BITS));
+  const F32 pivot = (F32)(max(bounded & INFINITY_BITS, splat(LOWEST)) + ((23 - Element::MANTISSA) << 23));
+  return (F32)bounded + pivot - pivot;
+}
+
+// `codes + offset`, except where that is no positive scale or could decode past the largest value.
+template <class F>
+MX_INLINE I32 shifted_codes(I32 codes, int offset, float global, float largest) {
+  const I32 shifted = codes + offset;
+  if constexpr (F::Scale::TWO_LEVEL) {
+    const I32 fits = F::Scale::from_codes(max(shifted, I32{})) * 6.0f * global <= largest;
+    return (shifted >= 1) & (shifted <= 0x7E) & fits ? shifted : codes;
+  } else {
+    const int top = (load<std::int32_t>(&largest) >> 23) - F::Element::MAX_EXPONENT;
+    return (shifted >= 0) & (shifted <= top) ? shifted : codes;
+  }
+}
+
+// The scale codes with the least squared error for LANES consecutive blocks, one block to a lane. Errors are
+// whole numbers, as `searched_codes` in the reference defines them, so that every backend makes the same choice.
+template <class F>
+I32 search_scales(const float* values, I32 maxima, float global, float largest) {
+  using Element = typename F::Element;
+  constexpr bool TWO_LEVEL = F::Scale::TWO_LEVEL;
+  constexpr int FIRST_OFFSET = TWO_LEVEL ? -2 : -1, LAST_OFFSET = TWO_LEVEL ? 7 : 1;
+  constexpr int LARGEST_SIZE_BITS = (127 + Element::MAX_EXPONENT + 2) << 23;
+  constexpr float UNIT = power_of_two(10 + Element::MANTISSA - Element::MAX_EXPONENT);
+  const I32 start = choose_scales<F>(min(maxima, splat(INFINITY_BITS - 1)), global, {Rule::even, largest});
+  const F32 start_scale = F::Scale::from_codes(start), step = TWO_LEVEL ? start_scale * global : start_scale;
+
+  F32 sizes[F::BLOCK];
+  I32 wanted[F::BLOCK];
+  for (int first = 0; first < F::BLOCK; first += LANES) {
+    F32 columns[LANES];
+    MX_UNROLL
+    for (int block = 0; block < LANES; ++block) columns[block] = load<F32>(values + block * F::BLOCK + first);
+    transpose(columns);
+    MX_UNROLL
+    for (int i = 0; i < LANES; ++i) {
+      sizes[first + i] = (F32)min(magnitude_bits(columns[i] / step), splat(LARGEST_SIZE_BITS));
+      wanted[first + i] = __builtin_convertvector(sizes[first + i] * UNIT, I32);
+    }
+  }
+
+  const auto errors_under = [&](I32 codes) MX_LAMBDA {
+    const F32 scale = F::Scale::from_codes(codes), down = start_scale / scale, up = scale / start_scale * UNIT;
+    I32 sum = {};
+    MX_UNROLL
+    for (int i = 0; i < F::BLOCK; ++i) {
+      I32 error = __builtin_convertvector(nearest_magnitude<Element>(sizes[i] * down) * up, I32) - wanted[i];
+      // FP4's sizes are too small to reach the limit.
+      if constexpr (Element::BITS > 4) error = min(max(error, -error), splat(SEARCH_ERROR_LIMIT));
+      sum += error * error;
+      keep_in_register(sum);
+    }
+    return sum;
+  };
+  I32 best = start, least = errors_under(start);
+  for (int offset = FIRST_OFFSET; offset <= LAST_OFFSET; ++offset) {
+    if (offset == 0) continue;
+    const I32 codes = shifted_codes<F>(start, offset, global, largest), errors = errors_under(codes);
+    best = errors < least ? codes : best;
+    least = min(errors, least);
+  }
+  return maxima >= INFINITY_BITS ? splat(F::Scale::NAN_CODE) : best;
+}
+
 // Encodes SPAN values, of which the blocks that hold NaN or infinity are overwritten.
 template <class F>
 MX_INLINE void encode_whole_span(float* values, Rounding rounding, PackedRow row) {
   constexpr int BLOCKS = SPAN / F::BLOCK;
   float factors[BLOCKS];
   for (int first = 0; first < BLOCKS; first += LANES) {
-    const I32 codes = choose_scales<F>(block_maxima<F::BLOCK>(values + first * F::BLOCK), row.global, rounding);
+    const float* blocks = values + first * F::BLOCK;
+    const I32 maxima = block_maxima<F::BLOCK>(blocks);
+    const I32 codes = rounding.rule == Rule::search ? search_scales<F>(blocks, maxima, row.global, rounding.largest)
+                                                    : choose_scales<F>(maxima, row.global, rounding);
     const I32 usable = min(codes, splat(F::Scale::NAN_CODE - 1));
     if constexpr (F::Scale::TWO_LEVEL) store(factors + first, F::Scale::from_codes(usable) * row.global);
     else store(factors + first, F::Scale::from_codes(254 - usable));

@@ -10,7 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor._backends.interface import Kernel, Product
-from mxtensor._formats import E2M1, E4M3, Element, Format, rule_addend, top_exponent_field
+from mxtensor._formats import (
+    E2M1,
+    E4M3,
+    SEARCH_ERROR_LIMIT,
+    Element,
+    Format,
+    rule_addend,
+    search_offsets,
+    search_unit,
+    top_exponent_field,
+)
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, block_count, pack_codes, swizzle_scales, unpack_codes
 
 PANEL_VALUES = 1 << 22  # A product decodes at most about this many weights at a time.
@@ -33,6 +43,15 @@ def encode(values: Tensor, element: Element) -> Tensor:
     codes = (magnitude * per_step).round().int() + ((exponent - element.min_exponent) << element.mantissa_bits)
     negative = -codes & 0xFF if element.is_integer else codes | 1 << (element.bits - 1)
     return torch.where(values.signbit(), negative, codes).to(torch.uint8)
+
+
+def nearest_magnitude(magnitudes: Tensor, element: Element) -> Tensor:
+    """The value of the code that `encode` gives, for float32 values from zero up."""
+    magnitudes = magnitudes.clamp(max=element.max)
+    # Adding a number whose last bit is worth one step does the rounding.
+    binade = (magnitudes.view(torch.int32) & 0x7F800000).clamp_(min=(127 + element.min_exponent) << 23)
+    pivot = binade.add_((23 - element.mantissa_bits) << 23).view(torch.float32)
+    return magnitudes.add_(pivot).sub_(pivot)
 
 
 def row_maxima(x: Tensor) -> Tensor:
@@ -67,6 +86,53 @@ def nvfp4_scale_codes(maxima: Tensor, global_scale: Tensor, rule: str, dtype: to
     return (codes - overflows.int()).clamp(min=1)
 
 
+def scale_codes(maxima: Tensor, format: Format, rule: str, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if global_scale is None:
+        return mx_scale_codes(maxima, format.element, rule, dtype)
+    return nvfp4_scale_codes(maxima, global_scale, rule, dtype)
+
+
+def steps_of(codes: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """What an element of 1 decodes to under each scale code."""
+    scales = decode(codes, format.scale.values)
+    return scales if global_scale is None else scales * global_scale
+
+
+def shifted_codes(
+    codes: Tensor, offset: int | Tensor, format: Format, global_scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`codes + offset`, except where that is no positive scale or could decode past `dtype`'s largest value."""
+    shifted = codes + offset
+    if global_scale is None:
+        usable = (shifted >= 0) & (shifted <= top_exponent_field(dtype) - format.element.max_exponent)
+    else:
+        largest = decode(shifted.clamp(0, E4M3.max_code), E4M3.values) * E2M1.max * global_scale
+        usable = (shifted >= 1) & (shifted <= E4M3.max_code) & (largest <= torch.finfo(dtype).max)
+    return torch.where(usable, shifted, codes)
+
+
+def searched_codes(
+    blocks: Tensor, start: Tensor, format: Format, global_scale: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The scale codes near `start` with the least squared error. Ties go to `start`, and then to the lowest."""
+    element, unit = format.element, search_unit(format.element)
+    start_scale = decode(start, format.scale.values)[..., None]
+    sizes = (blocks.abs() / steps_of(start, format, global_scale)[..., None]).clamp(max=4 * 2.0**element.max_exponent)
+    wanted = (sizes * unit).int()
+
+    def errors_under(codes: Tensor) -> Tensor:
+        scale = decode(codes, format.scale.values)[..., None]
+        decoded = nearest_magnitude(sizes * (start_scale / scale), element) * (scale / start_scale * unit)
+        return (decoded.int() - wanted).abs().clamp(max=SEARCH_ERROR_LIMIT).square().sum(-1)
+
+    best, least = start, errors_under(start)
+    for offset in filter(None, search_offsets(format)):
+        codes = shifted_codes(start, offset, format, global_scale, dtype)
+        errors = errors_under(codes)
+        best, least = torch.where(errors < least, codes, best), torch.minimum(errors, least)
+    return best
+
+
 def quantize(
     x: Tensor, format: Format, rule: str, global_scale: Tensor | None, layout: str = CANONICAL
 ) -> tuple[Tensor, Tensor]:
@@ -75,13 +141,10 @@ def quantize(
     blocks = padded.unflatten(-1, (block_count(format, length), format.block))
     finite = blocks.isfinite().all(-1)
     blocks = torch.where(finite[..., None], blocks, 0.0)
-    maxima = blocks.abs().amax(-1)
-    if global_scale is None:
-        scale = mx_scale_codes(maxima, format.element, rule, x.dtype)
-        step = decode(scale, format.scale.values)
-    else:
-        scale = nvfp4_scale_codes(maxima, global_scale, rule, x.dtype)
-        step = decode(scale, format.scale.values) * global_scale
+    scale = scale_codes(blocks.abs().amax(-1), format, "even" if rule == "search" else rule, global_scale, x.dtype)
+    if rule == "search":
+        scale = searched_codes(blocks, scale, format, global_scale, x.dtype)
+    step = steps_of(scale, format, global_scale)
     data = pack_codes(encode(blocks / step[..., None], format.element).flatten(-2), format.element.bits)
     scale = torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
     return data.contiguous(), swizzle_scales(scale) if layout == SWIZZLED else scale.contiguous()
