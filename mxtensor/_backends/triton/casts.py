@@ -1,0 +1,226 @@
+"""Quantize, dequantize and row maxima, each in one pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxtensor._backends.triton import settings
+from mxtensor._backends.triton.blocks import global_scale_for, magnitude_bits, quantize_blocks, scale_rule
+from mxtensor._backends.triton.elements import INFINITY_BITS, codec, decode, decode_scale, from_bits, narrow, widen
+from mxtensor._backends.triton.launch import launch, loop_count
+from mxtensor._backends.triton.tiles import (
+    PackedRows,
+    Strided,
+    addresses,
+    as_stack,
+    join_pairs,
+    load_code_pairs,
+    load_scales,
+    packed_rows,
+    row_values,
+    store_codes,
+    store_scales,
+    strided,
+)
+from mxtensor._formats import Format
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, divide_up, empty_parts, round_up
+
+# Products take NVFP4 operands without their global scale and divided by this, which brings their largest
+# value, 2688, near 1. A sum then overflows only where the result would.
+HEADROOM = tl.constexpr(2048.0)
+
+
+@triton.jit
+def locate_tile(
+    row_tiles: tl.tensor, column_tiles: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's matrix, rows and first column."""
+    tile = tl.program_id(0)
+    band = tile // column_tiles
+    rows = (band % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return band // row_tiles, rows, (tile % column_tiles).to(tl.int64) * WIDTH
+
+
+@triton.jit
+def quantize_kernel(
+    x: Strided,
+    global_scale: Strided,
+    packed: PackedRows,
+    rounded: Strided,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    F: tl.constexpr,
+    RULE: tl.constexpr,
+    REFINE: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Writes `packed`, or else the values that it would hold, as a product's operand, to `rounded`."""
+    BLOCKS: tl.constexpr = WIDTH // F.block
+    matrix, rows, start = locate_tile(row_tiles, column_tiles, ROWS, WIDTH)
+    live = rows < row_count
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    mask = live[:, None] & (columns < length)
+    values = widen(tl.load(addresses(x, matrix, rows[:, None], columns), mask, other=0.0))
+    row_scale = row_values(global_scale, matrix, rows, live)[:, None, None] if F.has_global_scale else None
+    codes, scales = quantize_blocks(tl.reshape(values, (ROWS, BLOCKS, F.block)), row_scale, F, RULE, REFINE)
+    if rounded is None:
+        store_codes(packed, matrix, rows, live, start, tl.reshape(codes, (ROWS, WIDTH)), F)
+        store_scales(packed, matrix, rows, live, start // WIDTH * BLOCKS, tl.reshape(scales, (ROWS, BLOCKS)), SWIZZLED)
+    else:
+        steps = decode_scale(scales, F) * (1 / HEADROOM if F.has_global_scale else 1.0)
+        values = tl.reshape(decode(codes, F) * steps, (ROWS, WIDTH))
+        tl.store(addresses(rounded, matrix, rows[:, None], columns), narrow(values, tl.bfloat16), mask)
+
+
+@triton.jit
+def dequantize_kernel(
+    packed: PackedRows,
+    global_scale: Strided,
+    out: Strided,
+    row_count: tl.tensor,
+    row_tiles: tl.tensor,
+    column_tiles: tl.tensor,
+    F: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Without its `global_scale`, NVFP4 decodes to a product's operand."""
+    matrix, rows, start = locate_tile(row_tiles, column_tiles, ROWS, WIDTH)
+    live = rows < row_count
+    even, odd = load_code_pairs(packed, matrix, rows, live, start, WIDTH, F)
+    scales = decode_scale(load_scales(packed, matrix, rows, live, start, WIDTH, F, False).to(tl.int32), F)
+    blocks = tl.reshape(decode(join_pairs(even, odd), F), (ROWS, WIDTH // F.block, F.block))
+    values = tl.reshape(blocks * scales[:, :, None], (ROWS, WIDTH))
+    if global_scale is not None:
+        values *= row_values(global_scale, matrix, rows, live)[:, None]
+    elif F.has_global_scale:
+        values *= 1 / HEADROOM
+    columns = start + tl.arange(0, WIDTH)[None, :]
+    values = narrow(values, out.pointer.dtype.element_ty)
+    tl.store(addresses(out, matrix, rows[:, None], columns), values, live[:, None] & (columns < packed.length))
+
+
+@triton.jit
+def row_maxima_kernel(
+    x: Strided,
+    out: tl.tensor,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    row_tiles: tl.tensor,
+    steps: tl.tensor,
+    AS_GLOBAL_SCALE: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    matrix, rows, _ = locate_tile(row_tiles, 1, ROWS, WIDTH)
+    live = rows < row_count
+    top = tl.full((ROWS, WIDTH), 0, tl.int32)
+    for step in range(steps):
+        columns = tl.cast(step, tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+        values = tl.load(addresses(x, matrix, rows[:, None], columns), live[:, None] & (columns < length), other=0.0)
+        bits = magnitude_bits(widen(values))
+        top = tl.maximum(top, tl.where(bits < INFINITY_BITS, bits, 0))
+    maxima = from_bits(tl.max(top, 1))
+    if AS_GLOBAL_SCALE:
+        maxima = global_scale_for(maxima)
+    tl.store(out + matrix.to(tl.int64) * row_count + rows, maxima, live)
+
+
+def _stacks(main: Tensor, *others: Tensor | None, merge: bool = True) -> list[Any]:
+    """Three-dimensional views. Matrices merge where they can, so that small ones still fill their tiles."""
+    stacks = [t if t is None else as_stack(t) for t in (main, *others)]
+    if merge and all(t is None or t.stride(0) == t.shape[1] * t.stride(1) for t in stacks):
+        return [t if t is None else t.flatten(0, 1)[None] for t in stacks]
+    return stacks
+
+
+def _tile(operation: str, x: Tensor) -> settings.CastTile:
+    _, rows, length = x.shape
+    transposed = rows > 1 and x.stride(1) < x.stride(2)
+    return settings.cast_tile(operation, settings.device_of(x), rows, length, transposed)
+
+
+def _quantize(
+    x: Tensor,
+    global_scale: Tensor | None,
+    format: Format,
+    rule: str,
+    packed: Packed | None,
+    rounded: Tensor | None,
+    refine: Any = None,
+) -> None:
+    matrices, rows, length = x.shape
+    tile, swizzled = _tile("quantize", x), packed is not None and packed.layout == SWIZZLED
+    row_tiles = divide_up(round_up(rows, 128) if swizzled else rows, tile.rows)
+    column_tiles = divide_up(round_up(length, 4 * format.block) if swizzled else length, tile.width)
+    launch(
+        quantize_kernel,
+        matrices * row_tiles * column_tiles,
+        x.device,
+        *(strided(x), strided(global_scale), packed and packed_rows(packed), strided(rounded)),
+        *(rows, length, row_tiles, column_tiles),
+        *(codec(format), scale_rule(format, rule, x.dtype), refine, swizzled, tile.rows, tile.width),
+        num_warps=tile.warps,
+    )
+
+
+def quantize(
+    x: Tensor, format: Format, rule: str, global_scale: Tensor | None, layout: str = CANONICAL, refine: Any = None
+) -> tuple[Tensor, Tensor]:
+    """`refine` is a device function that improves on the rule's scales; see `quantize_blocks`."""
+    data, scale = empty_parts(format, x.shape[:-1], x.shape[-1], x.device, layout)
+    if data.numel():
+        x, global_scale = _stacks(x, global_scale, merge=layout == CANONICAL)
+        scales = scale.view(len(x), -1) if layout == SWIZZLED else scale.view(*x.shape[:2], -1)
+        packed = Packed(data.view(*x.shape[:2], -1), scales, None, format, x.shape[-1], layout)
+        _quantize(x, global_scale, format, rule, packed, None, refine)
+    return data, scale
+
+
+def rounded_operand(x: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """A matrix quantized by the default rule and decoded again, in bfloat16, which holds it exactly."""
+    rounded = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
+    _quantize(x[None], global_scale, format, format.default_rule, None, rounded)
+    return rounded
+
+
+def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
+    result = packed.data.new_empty((*packed.data.shape[:-1], packed.length), dtype=dtype)
+    out, data, scale, global_scale = _stacks(result, *packed[:3])
+    matrices, rows, length = out.shape
+    tile = _tile("dequantize", out)
+    row_tiles, column_tiles = divide_up(rows, tile.rows), divide_up(length, tile.width)
+    launch(
+        dequantize_kernel,
+        matrices * row_tiles * column_tiles,
+        out.device,
+        *(packed_rows(packed._replace(data=data, scale=scale)), strided(global_scale), strided(out)),
+        *(rows, row_tiles, column_tiles, codec(packed.format), tile.rows, tile.width),
+        num_warps=tile.warps,
+    )
+    return result
+
+
+def row_maxima(x: Tensor, as_global_scale: bool = False) -> Tensor:
+    out = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    (x,) = _stacks(x)
+    matrices, rows, length = x.shape
+    tile = _tile("row_maxima", x)
+    row_tiles, steps = divide_up(rows, tile.rows), loop_count(divide_up(length, tile.width))
+    launch(
+        row_maxima_kernel,
+        matrices * row_tiles,
+        x.device,
+        *(strided(x), out, rows, length, row_tiles, steps, as_global_scale, tile.rows, tile.width),
+        num_warps=tile.warps,
+    )
+    return out

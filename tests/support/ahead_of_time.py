@@ -1,0 +1,121 @@
+"""Compiles Triton kernels for cards that are not here, from the arguments that their launchers pass.
+
+    def launches(format):  # A module-level function. Its tensors are on the CPU, and nothing runs.
+        casts.quantize(torch.empty(256, 256), Format.named(format), "floor", None)
+
+    (kernel,) = compiled("sm_90", launches, "mxfp4")
+    kernel.check(wide_loads=True)
+
+The work happens in one long-lived process, because compiling needs TRITON_INTERPRET unset.
+"""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+from unittest import mock
+
+import pytest
+
+from mxtensor._backends.interface import Device
+from mxtensor._backends.triton import settings, triton_version
+
+CARDS = {
+    arch: Device("cuda", 0, arch, processors, kibibytes * 1024)
+    for arch, processors, kibibytes in [
+        ("sm_80", 108, 163),
+        ("sm_89", 128, 99),
+        ("sm_90", 132, 227),
+        ("sm_100", 148, 227),
+        ("sm_120", 170, 99),
+        ("gfx942", 304, 64),
+        ("gfx950", 256, 160),
+    ]
+}
+WIDE_LOAD = r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\S* .*, (0x10|16)\b|(global|buffer)_load\w*_dwordx4"
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    arch: str
+    assembly: str  # PTX or AMDGCN.
+    binary: bytes
+    shared_memory: int
+    registers: int
+    spilled: int
+
+    def has(self, pattern):
+        return re.search(pattern, self.assembly) is not None
+
+    def check(self, instruction=None, wide_loads=True):
+        where = f"{self.name} on {self.arch}"
+        assert self.spilled == 0, f"{where} spills {self.spilled}, with {self.registers} registers"
+        assert self.shared_memory <= CARDS[self.arch].shared_memory, f"{where} needs {self.shared_memory} bytes"
+        assert not wide_loads or self.has(WIDE_LOAD), f"{where} has no 16-byte load"
+        assert instruction is None or self.has(instruction), f"{where} has no {instruction}"
+
+
+def compiled(arch, function, *arguments, **keywords):
+    """Every kernel that `function` launches, compiled for `arch`."""
+    if triton_version() is None:
+        pytest.skip("Triton is not installed")
+    return _worker().submit(compile_here, arch, function, *arguments, **keywords).result()
+
+
+@cache
+def _worker():
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        pool.submit(int).result()  # Starts it while the variable is set.
+    return pool
+
+
+def compile_here(arch, function, *arguments, **keywords):
+    from mxtensor._backends.triton.launch import recording
+
+    with settings.imitating(CARDS[arch]), recording() as launches:
+        function(*arguments, **keywords)
+    try:
+        return [_describe(_compile(launch, CARDS[arch]), arch) for launch in launches]
+    except Exception as error:  # Triton's own errors do not survive pickling.
+        raise RuntimeError(f"compiling for {arch} failed: {error}") from error
+
+
+def _compile(launch, card):
+    """What JITFunction.run does, with the target given instead of read from a driver."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource, make_backend
+    from triton.runtime.jit import create_function_from_signature
+
+    target = GPUTarget("cuda", card.capability, 32) if card.capability else GPUTarget("hip", card.arch, 64)
+    kernel, backend = launch.kernel, make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound = bind(*launch.arguments, **launch.keywords)
+    options, *source = kernel._pack_args(backend, launch.keywords, *bound)
+    return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+
+
+def _describe(kernel, arch):
+    if "amdgcn" in kernel.asm:
+        assembly, binary = kernel.asm["amdgcn"], kernel.asm["hsaco"]
+        usage, fields = assembly, (r"\.vgpr_count:\s*(\d+)", r"\.vgpr_spill_count:\s*(\d+)")
+    else:
+        assembly, binary = kernel.asm["ptx"], kernel.asm["cubin"]
+        usage, fields = cuobjdump(binary, "-res-usage"), (r"REG:(\d+)", r"STACK:(\d+)")
+    counts = [int(re.search(field, usage)[1]) for field in fields]
+    return Compiled(kernel.name, arch, assembly, binary, kernel.metadata.shared, *counts)
+
+
+def cuobjdump(binary, option):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary)
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
