@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from mxtensor._inference.memory import release_file_pages
+from mxtensor._tensor import BlockScaledTensor
+from mxtensor._tensor.copies import in_preferred_layout
+
 HEAD_NAMES = {"lm_head", "embed_out", "output_layer"}
 TOP_LEVEL_HEAD_NAMES = {"head", "output", "classifier", "score"}
 ROUTER_NAMES = {"gate", "router", "gating", "wg", "shared_expert_gate"}
@@ -73,7 +77,10 @@ class Weight:
 
     def replace(self, tensor: Tensor) -> None:
         """Puts one frozen parameter in every place, which keeps ties."""
+        if isinstance(tensor, BlockScaledTensor):
+            tensor = in_preferred_layout(tensor)
         parameter = nn.Parameter(tensor, requires_grad=False)
+        release_file_pages(self.tensor)
         for use in self.uses:
             setattr(use.module, use.attribute, parameter)
 

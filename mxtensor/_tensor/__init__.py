@@ -1,6 +1,6 @@
 """The tensor types. Importing the handler modules fills the base class's tables."""
 
-from mxtensor._tensor import copies, fallback, pickling, products, views, writes
+from mxtensor._tensor import copies, distributed, fallback, pickling, products, views, writes
 from mxtensor._tensor.base import BlockScaledTensor
 from mxtensor._tensor.classes import MXTensor, NVFP4Tensor, from_parts, quantize, with_activations
 from mxtensor._tensor.products import explain
@@ -10,6 +10,7 @@ __all__ = [
     "MXTensor",
     "NVFP4Tensor",
     "copies",
+    "distributed",
     "explain",
     "fallback",
     "from_parts",

@@ -79,8 +79,14 @@ class BlockScaledTensor(Tensor):
     def __init_subclass__(cls, *, two_level: bool) -> None:
         BlockScaledTensor._classes[two_level] = cls
 
-    def __new__(cls, *args: object, **kwargs: object) -> BlockScaledTensor:
-        raise TypeError(f"make a {cls.__name__} with mxtensor.quantize or {cls.__name__}.from_parts")
+    def __new__(cls, source: Any = None, requires_grad: bool = False, *, _fields: Any = None) -> BlockScaledTensor:
+        """Not for users. accelerate rebuilds parameters as `type(p)(value, requires_grad)`."""
+        if _fields is not None:
+            parts, spec, shape, dtype = _fields
+            return cls._wrap(Parts(*parts), Spec(*spec), shape, dtype)
+        if not isinstance(source, BlockScaledTensor):
+            raise TypeError(f"make a {cls.__name__} with mxtensor.quantize or {cls.__name__}.from_parts")
+        return torch.nn.Parameter(source, requires_grad)  # type: ignore[return-value]
 
     @staticmethod
     def _wrap(
@@ -88,6 +94,8 @@ class BlockScaledTensor(Tensor):
     ) -> BlockScaledTensor:
         """The one constructor. `strides` are those that a dense tensor would have; no kernel reads them."""
         cls = BlockScaledTensor._classes[parts.global_scale is not None]
+        if torch.compiler.is_dynamo_compiling():  # It puts a call of the class in the graph, but cannot trace further.
+            return cls(_fields=(tuple(parts), tuple(spec), tuple(shape), dtype))
         self = Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=parts.data.device)  # type: ignore[arg-type]
         self._data, self._scale, self._global_scale, self._input_scale = parts
         self._spec = spec
@@ -148,7 +156,7 @@ class BlockScaledTensor(Tensor):
     @property
     def global_scale(self) -> Tensor | None:
         """NVFP4's multiplier: a scalar, one for each matrix of a stack, or one a row. It broadcasts."""
-        return _compact(self._global_scale, self.axis)
+        return compact_scale(self._global_scale, self.axis)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -194,6 +202,11 @@ class BlockScaledTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return [name for name in PART_NAMES if getattr(self, name) is not None], (self.dtype, *self._spec)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What keys torch.compile's cache on disk."""
+        geometry = [(t.shape, t.stride(), t.dtype, t.device) for t in (self, *self._parts.present())]
+        return repr((geometry, self._spec, self.requires_grad))
+
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], facts: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int] | None
@@ -233,7 +246,8 @@ def has_values(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
-def _compact(per_row: Tensor | None, axis: int) -> Tensor | None:
+def compact_scale(per_row: Tensor | None, axis: int) -> Tensor | None:
+    """A scale that is stored for each row, in the fewest values that broadcast to the tensor."""
     if per_row is None:
         return None
     per_row = per_row.movedim(-1, axis)

@@ -79,11 +79,11 @@ def quantize(
             raise ValueError(f"{format} has no global scale; leave it out, or use nvfp4")
         per_row = None
     elif global_scale is None:
-        per_row = global_scale_for(_matrix_maxima(rows, axis))
+        per_row = global_scale_for(_matrix_maxima(rows, axis), rule)
     elif isinstance(global_scale, str):
         if global_scale != "row":
             raise ValueError(f"global_scale is None, 'row', a number or a tensor, not {global_scale!r}")
-        per_row = global_scale_for(casts.row_maxima(rows))
+        per_row = global_scale_for(casts.row_maxima(rows), rule)
     else:
         per_row = scale_per_row(global_scale, rows, axis, "global_scale")
     packed = casts.pack(rows, format, rule, per_row)

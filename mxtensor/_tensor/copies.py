@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor._backends.interface import describe_device
+from mxtensor._backends.selection import preferred_layout
 from mxtensor._formats import FLOAT_DTYPES
-from mxtensor._layouts import CANONICAL
+from mxtensor._layouts import CANONICAL, block_count, row_bytes
 from mxtensor._tensor import views
 from mxtensor._tensor.base import BlockScaledTensor, Parts, handles, has_values
 from mxtensor._tensor.views import map_rows, wrap_dim
@@ -51,20 +53,35 @@ def to_copy(
     if not _stays_packed(dtype, layout):
         return NotImplemented
     parts = q._parts.map(lambda part: aten._to_copy(part, memory_format=torch.contiguous_format, **placement))
-    return owning(q, parts, torch.empty_like(q._twin(), dtype=dtype, memory_format=memory_format))
+    moved = owning(q, parts, torch.empty_like(q._twin(), dtype=dtype, memory_format=memory_format))
+    return moved if moved.device == q.device else in_preferred_layout(moved)
 
 
-def _zeros(
+def in_preferred_layout(q: BlockScaledTensor) -> BlockScaledTensor:
+    """`q` as its device's kernels like it best. The result may share `q`'s codes, so drop `q`."""
+    if not has_values(q._data):
+        return q
+    shape = (*q._data.shape[:-1], q.shape[q.axis])
+    layout = preferred_layout(describe_device(q.device), q.format, q.activations, shape)
+    return q if layout == q._spec.layout else owning(q, q._arranged(layout)._parts, layout=layout)
+
+
+def zeros(
     q: BlockScaledTensor, like: Tensor, device: torch.device | None, pin_memory: bool | None
 ) -> BlockScaledTensor:
-    """Packed zeros of `q`'s kind, whose blocked axis is as long as `q`'s."""
-    rows = (*like.shape[: q.axis], *like.shape[q.axis + 1 :])
+    """Packed zeros of `q`'s kind, in the shape of `like`."""
+    rows, length = (*like.shape[: q.axis], *like.shape[q.axis + 1 :]), like.shape[q.axis]
+    widths = row_bytes(q.format, length), block_count(q.format, length), 1, 1
 
-    def blank(part: Tensor) -> Tensor:
-        value = 1 if part.is_floating_point() else 0
-        return part.new_full((*rows, part.shape[-1]), value, device=device, pin_memory=bool(pin_memory))
+    def blank(part: Tensor | None, width: int) -> Any:
+        if part is None:
+            return None
+        return part.new_full((*rows, width), int(part.is_floating_point()), device=device, pin_memory=bool(pin_memory))
 
-    return owning(q, q._arranged(CANONICAL)._parts.map(blank), like, layout=CANONICAL)
+    parts = Parts(*map(blank, q._parts, widths))
+    if parts.input_scale is not None and has_values(q._data) and q.numel():
+        parts.input_scale.fill_(float(q._input_scale.max()))  # type: ignore[union-attr]
+    return owning(q, parts, like, layout=CANONICAL)
 
 
 @handles(aten.empty_like.default)
@@ -79,7 +96,7 @@ def empty_like(
 ) -> Any:
     if not _stays_packed(dtype, layout):
         return NotImplemented
-    return _zeros(q, torch.empty_like(q._twin(), dtype=dtype, memory_format=memory_format), device, pin_memory)
+    return zeros(q, torch.empty_like(q._twin(), dtype=dtype, memory_format=memory_format), device, pin_memory)
 
 
 def _from_geometry(operator: Any) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -22,9 +24,10 @@ STRIDED_OPERATORS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scat
 
 
 def refuse_write(name: object) -> RuntimeError:
+    lora = ". To merge LoRA adapters, call mxtensor.integrations.peft.merge_lora" if "peft" in sys.modules else ""
     return RuntimeError(
         f"{name} would change a packed tensor in place; compute on q.dequantize(), "
-        "and store the result with q.copy_(result)"
+        f"and store the result with q.copy_(result){lora}"
     )
 
 
@@ -59,7 +62,9 @@ def _guard(dense: Tensor) -> Tensor:
     return dense
 
 
-def run_on_decoded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_on_decoded(
+    func: Any, args: Sequence[Any], kwargs: dict[str, Any], packed_types: Any = BlockScaledTensor
+) -> Any:
     # Inference mode skips the dispatch key that takes composite operators apart.
     decomposed = func.decompose(*args, **kwargs)
     if decomposed is not NotImplemented:
@@ -68,11 +73,11 @@ def run_on_decoded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
         value = args[position] if position < len(args) else kwargs.get(argument.name)
         written = argument.alias_info is not None and argument.alias_info.is_write
         # Collectives fill their arguments without saying so in their schemas.
-        if (written or func.namespace == "c10d") and any(isinstance(t, BlockScaledTensor) for t in tree_leaves(value)):
+        if (written or func.namespace == "c10d") and any(isinstance(t, packed_types) for t in tree_leaves(value)):
             raise refuse_write(func)
     if func.overloadpacket in STRIDED_OPERATORS:
         raise RuntimeError(f"{func} needs dense memory, which a packed tensor lacks; call it on q.dequantize()")
-    args, kwargs = tree_map_only(BlockScaledTensor, BlockScaledTensor.dequantize, (args, kwargs))
+    args, kwargs = tree_map_only(packed_types, methodcaller("dequantize"), (args, kwargs))
     if func in (aten.view.default, aten._unsafe_view.default):
         args = (args[0].contiguous(), *args[1:])
     result = func(*args, **kwargs)

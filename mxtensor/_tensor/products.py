@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxtensor._backends.interface import Product
 from mxtensor._backends.selection import Explanation, explain_problem
-from mxtensor._formats import FORMATS
+from mxtensor._formats import FLOAT_DTYPES, FORMATS
 from mxtensor._layouts import CANONICAL, Packed
 from mxtensor._ops import product as op
 from mxtensor._tensor import views
@@ -180,6 +180,15 @@ def baddbmm(
     return out if bias is None else out.add(bias, alpha=beta).to(dtype).contiguous()
 
 
+@handles(aten.addbmm.default)
+def addbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    dtype = _result_dtype(left, right)
+    products = baddbmm(None, left, right, torch.promote_types(dtype, torch.float32), alpha=alpha)
+    if products is NotImplemented:
+        return NotImplemented
+    return (products.sum(0) if beta == 0 else products.sum(0).add_(_dense(bias), alpha=beta)).to(dtype)
+
+
 @handles(aten.bmm.default, aten.bmm.dtype)
 def bmm(left: Tensor, right: Tensor, out_dtype: torch.dtype | None = None) -> Any:
     return baddbmm(None, left, right, out_dtype)
@@ -226,6 +235,13 @@ for _operator in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.add
     _writes_to_out(_operator)
 
 
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    if x.dtype in FLOAT_DTYPES and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
 def _run_directly(
     x: Any, weight: Any, contracted: int, bias: Any = None, offsets: Any = None, dtype: torch.dtype | None = None
 ) -> Any:
@@ -241,12 +257,11 @@ def _run_directly(
     tracking = torch.is_grad_enabled()
     if (tracking and weight.requires_grad) or x.is_nested:
         return NotImplemented
-    if offsets is None and torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        if x.is_floating_point() and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+    if offsets is None and torch._C._is_any_autocast_enabled():
+        x = _autocast(x)
     arguments = op.arguments_of(_describe(x, weight, weight._spec.axis != contracted, bias, offsets, dtype=dtype))
     needs_gradient = tracking and (x.requires_grad or (bias is not None and bias.requires_grad))
-    if needs_gradient or op.is_observed() or type(weight._data) is not Tensor or x.is_neg():
+    if needs_gradient or op.is_observed() or type(weight._data) is not Tensor or x.is_meta or x.is_neg():
         return op.product(*arguments)
     return op.execute(*arguments)  # The dispatcher would add a third to a small product's time.
 

@@ -156,7 +156,7 @@ def _without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], *shape[axis + 1 :])
 
 
-@handles(aten.view.default, aten._unsafe_view.default)
+@handles(aten._unsafe_view.default)  # And aten.view, through distributed.py.
 def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
     like, length, block = q._twin().view(size), q.shape[q.axis], q.format.block
     if like.dim() == q.dim() and like.shape == q.shape:

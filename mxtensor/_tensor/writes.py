@@ -34,6 +34,11 @@ def copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     for index, (old, new) in enumerate(zip(target._parts, parts, strict=True)):
         if old is not None and new is not None and (index < 2 or not target._spec.shares_rows):
             old.copy_(new, non_blocking)
+    if target._input_scale is None and target.activations == packed.activations and target._base is None:
+        target._input_scale = None if parts.input_scale is None else parts.input_scale.to(target.device, copy=True)
+    # The product operator saves the parts for backward, so they must show that they have changed.
+    owners = [q for q in (target, target._base) if isinstance(q, BlockScaledTensor)]
+    torch.autograd.graph.increment_version([q._data for q in owners])
     return target
 
 

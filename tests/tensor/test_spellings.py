@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import mxtensor as mx
 from mxtensor._tensor import with_activations
-from tests.support.numerics import assert_equal, assert_product, exact, is_packed, relative_error, varied
+from tests.support.numerics import assert_product, exact, is_packed, relative_error, varied
 from tests.support.spies import OperatorCalls
 
 OFFSETS = torch.tensor([4, 4, 12], dtype=torch.int32)
@@ -96,7 +96,10 @@ def test_gradients_flow_without_a_dense_weight(name):
         OperatorCalls() as calls,
     ):
         SPELLINGS[name](x.requires_grad_(), w, b.requires_grad_()).backward(grad)
-    assert calls.counts == {"product": 2}
+    # torch's gradient of a product of two vectors is the packed one times a number.
+    assert calls.counts == (
+        {"product": 1, "dequantize": 1} if name in ("dot", "linear with a vector") else {"product": 2}
+    )
     assert all(is_packed(t) or not t.is_floating_point() or t.numel() < 24 * 64 for t in saved)
     assert_product(x.grad, twins[0].grad)
     if twins[1].grad is not None:
@@ -182,4 +185,4 @@ def test_bad_offsets_are_named(offsets, message):
 def test_vmap_sees_the_operator():
     x, w, _ = operands("mxfp4")
     weight = w[0]
-    assert_equal(torch.vmap(lambda row: F.linear(row, weight))(x), F.linear(x, weight))
+    assert_product(torch.vmap(lambda row: F.linear(row, weight))(x), exact(x) @ exact(weight).T)

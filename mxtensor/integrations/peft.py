@@ -1,0 +1,75 @@
+"""Merges PEFT's LoRA adapters into packed weights. Training over a packed base needs nothing from here."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from mxtensor._inference.weights import Weight, find_weights
+from mxtensor._tensor import BlockScaledTensor
+
+__all__ = ["merge_lora"]
+
+
+def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str, float]]:
+    """Merges the active adapters, and returns the base model and what each packed layer lost.
+
+    Merged weights are left dense, which keeps the adapters' effect. With `repack` they return to
+    their format, whose steps are often larger than the update. The loss is the norm of the
+    rounding error over the norm of the update, so 1 or more means that nothing useful is left.
+    """
+    if not hasattr(model, "merge_and_unload"):
+        raise TypeError(f"merge_lora takes a model from peft.get_peft_model, not {type(model).__name__}")
+    weights = find_weights(model)
+    lost = {}
+    for name, layer in model.named_modules():
+        if not isinstance(layer, LoraLayer) or layer.merged:
+            continue
+        base = set(layer.get_base_layer().modules())
+        target = getattr(layer, "parameter_name", None)
+        packed = [
+            weight
+            for weight in weights
+            if isinstance(weight.tensor, BlockScaledTensor)
+            and any(use.module in base and target in (None, use.attribute) for use in weight.uses)
+        ]
+        if packed:
+            lost[name.removeprefix("base_model.model.")] = _merge_layer(layer, packed, repack)
+        else:
+            layer.merge()
+    if repack and lost:
+        worst = max(lost, key=lost.__getitem__)
+        warnings.warn(
+            f"repacking left a rounding error of {sum(lost.values()) / len(lost):.0%} of the adapter's update on "
+            f"average, and {lost[worst]:.0%} in {worst}; merge with repack=False to keep all of it",
+            stacklevel=2,
+        )
+    return model.unload(), lost
+
+
+@torch.no_grad()
+def _merge_layer(layer: Any, weights: list[Weight], repack: bool) -> float:
+    originals: list[Any] = [weight.tensor for weight in weights]
+    # In float32, the only rounding is the last one, which is measured.
+    for weight, original in zip(weights, originals, strict=True):
+        weight.replace(original.dequantize(torch.float32))
+    try:
+        layer.merge()
+    except BaseException:
+        for weight, original in zip(weights, originals, strict=True):
+            weight.replace(original)
+        raise
+    losses = []
+    for weight, original in zip(weights, originals, strict=True):
+        merged = weight.tensor.data
+        stored: Tensor = torch.empty_like(original).copy_(merged) if repack else merged.to(original.dtype)
+        update = (merged - original.float()).norm()
+        if update == 0:
+            stored = original
+        losses.append(float((stored.float() - merged).norm() / update) if update else 0.0)
+        weight.replace(stored)
+    return max(losses)
