@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.18)
 project(mxtensor LANGUAGES NONE)
 
+# GPU kernels ship as source, and are compiled for the user's card at first use.
+if(SKBUILD)
+  install(DIRECTORY kernels/gpu/ DESTINATION mxtensor/_backends/native/sources)
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxtensor as mx
 from mxtensor._backends.interface import Product
@@ -41,16 +40,14 @@ def test_inductor_with_dynamic_shapes_forward_and_backward():
     model, arguments = Block(), [inputs(rows) for rows in (7, 12, 33)]
     unquantized = [model(*given) for given in arguments]
     mx.convert(model, {"up": "mxfp4", "*": "nvfp4"}, include="*")
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for given, dense in zip(arguments, unquantized, strict=True):
-        with torch.profiler.profile() as profile:
+        with torch._dynamo.config.patch(error_on_recompile=True), torch.profiler.profile() as profile:
             out = compiled(*given)
         expected = model(*given)
         assert_product(out, expected)
         assert relative_error(out, dense) > 0.03
         assert_product(*(torch.autograd.grad(y.square().sum(), given[0])[0] for y in (out, expected)))
-    assert counter.frame_count == 1
     assert sum(event.name == "mxtensor::product" for event in profile.events()) == 2
 
 

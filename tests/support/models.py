@@ -47,3 +47,14 @@ def dense_twin(model):
         id(p): torch.nn.Parameter(p.dequantize().contiguous(), False) for p in model.parameters() if is_packed(p)
     }
     return copy.deepcopy(model, decoded)
+
+
+def save_with_tokenizer(model, folder, chat_template=None):
+    """A folder that the command line can load, with one token for each ASCII character."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    characters.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, chat_template=chat_template)
+    tokenizer.save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)
