@@ -7,13 +7,13 @@ contiguous along their last axis; results are contiguous.
     dequantize(packed, dtype) -> Tensor                                 canonical layout
     row_maxima(x) -> Tensor                                             finite, float32, (..., 1)
     product(Product) -> Tensor
+    finish(Epilogue) -> Tensor                                          a step of the vendor's product
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +42,15 @@ class Device:
         return f"{self.type}:{self.index} ({self.arch})" if self.arch else self.type
 
 
-@cache
+# Filled as devices are met. A test may enter a card for the CPU or the meta device.
+DESCRIPTIONS: dict[torch.device, Device] = {}
+
+
 def describe_device(device: torch.device) -> Device:
+    return DESCRIPTIONS.get(device) or DESCRIPTIONS.setdefault(device, _inspect(device))
+
+
+def _inspect(device: torch.device) -> Device:
     if device.type != "cuda":
         return Device(device.type, device.index or 0)
     card = torch.cuda.get_device_properties(device)

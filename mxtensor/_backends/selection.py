@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
 
-from mxtensor._backends.interface import Device, Kernel, Problem
+from mxtensor._backends import first_use
+from mxtensor._backends.examples import MAKERS
+from mxtensor._backends.interface import Device, Kernel, Problem, Product
 from mxtensor._formats import Format
 from mxtensor._layouts import CANONICAL
 
@@ -24,6 +27,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _caches: list[Any] = []
 _requested: tuple[str, ...] | None = None
 _registered: list[Kernel] = []
+# What was found wrong with a GPU kernel on a problem; None where it passed its check.
+_faults: dict[tuple[str, Problem], str | None] = {}
 
 
 class NoKernelError(RuntimeError):
@@ -90,23 +95,68 @@ def use_backends(*names: str) -> Iterator[None]:
         forget_choices()
 
 
-def _excluded(backend: str) -> bool:
+def _excluded(backend: str, is_step: bool) -> bool:
     names = requested_backends()
-    allowed = [name for name in names if not name.startswith("-")]
+    allowed = [] if is_step else [name for name in names if not name.startswith("-")]
     return f"-{backend}" in names or (bool(allowed) and backend not in allowed)
 
 
-def _candidates(operation: str) -> Iterator[Kernel]:
-    for backend in BACKENDS:
-        for kernel in (*import_module(f"mxtensor._backends.{backend}").KERNELS, *_registered):
-            if kernel.operation == operation and kernel.backend == backend:
-                yield kernel
+def _candidates(operation: str) -> list[Kernel]:
+    kernels = [kernel for backend in BACKENDS for kernel in import_module(f"mxtensor._backends.{backend}").KERNELS]
+    offered = [kernel for kernel in (*kernels, *_registered) if kernel.operation == operation]
+    return sorted(offered, key=lambda kernel: BACKENDS.index(kernel.backend))
 
 
-def _objection(kernel: Kernel, problem: Problem) -> str | None:
-    if _excluded(kernel.backend):
+def _needs_check(kernel: Kernel, problem: Problem) -> bool:
+    return bool(problem.device.arch) and problem.device.type != "meta" and kernel.backend not in ("cpu", "reference")
+
+
+def _objection(kernel: Kernel, problem: Problem, is_step: bool = False) -> str | None:
+    """Why the kernel will not run, as far as is known without running it."""
+    if _excluded(kernel.backend, is_step):
         return "excluded by use_backends or MXTENSOR_BACKENDS"
-    return kernel.declines(problem)
+    reason = kernel.declines(problem)
+    if reason is not None or not _needs_check(kernel, problem):
+        return reason
+    if problem.operation not in MAKERS:
+        return f"{problem.operation} has no example to check a GPU kernel with"
+    return _faults.get((kernel.name, problem)) or _faults.get((kernel.name, first_use.shrunk(kernel, problem)))
+
+
+def _record_fault(kernel: Kernel, problem: Problem, fault: str) -> None:
+    known = [case.device for (name, case), found in list(_faults.items()) if found and name == kernel.name]
+    _faults[kernel.name, problem] = f"it failed on this device: {fault}"
+    if problem.device not in known:
+        warnings.warn(
+            f"{kernel.name} failed on {problem.device}, so the next kernel runs, which may be slower: {fault}\n"
+            f"Set MXTENSOR_BACKENDS=-{kernel.backend} to skip it without this warning.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _passes_check(kernel: Kernel, problem: Problem) -> bool:
+    small = first_use.shrunk(kernel, problem)
+    if (kernel.name, small) not in _faults:
+        reference = next(other for other in _candidates(problem.operation) if other.backend == "reference")
+        if fault := first_use.find_fault(kernel, reference, small):
+            _record_fault(kernel, small, fault)
+    return _faults.setdefault((kernel.name, small), None) is None
+
+
+def _run_or_hand_over(kernel: Kernel, problem: Problem, is_step: bool, *arguments: Any) -> Any:
+    """A real problem may need launch settings that its check did not, and those can fail to compile."""
+    try:
+        return kernel.run(*arguments)
+    except (torch.OutOfMemoryError, NoKernelError):
+        raise
+    except Exception as error:
+        _record_fault(kernel, problem, first_use.describe_error(error))
+    forget_choices()
+    successor, p = select(problem, is_step), arguments[0]
+    if isinstance(p, Product) and isinstance(p.a, torch.Tensor) and p.a.dim() != 2:
+        return successor.run(p._replace(a=p.a.reshape(problem.rows, problem.depth))).view(*p.a.shape[:-1], p.columns)
+    return successor.run(*arguments)
 
 
 def explain_problem(problem: Problem) -> Explanation:
@@ -121,10 +171,18 @@ def explain_problem(problem: Problem) -> Explanation:
 
 
 @cached_choice
-def select(problem: Problem) -> Kernel:
+def select(problem: Problem, is_step: bool = False) -> Kernel:
+    """The first kernel that accepts and, on a GPU, passes its check.
+
+    A step of another kernel's work may come from any backend that is not forbidden.
+    """
     for kernel in _candidates(problem.operation):
-        if _objection(kernel, problem) is None:
+        if _objection(kernel, problem, is_step) is not None:
+            continue
+        if not _needs_check(kernel, problem):
             return kernel
+        if _passes_check(kernel, problem):
+            return replace(kernel, run=partial(_run_or_hand_over, kernel, problem, is_step))
     raise NoKernelError(
         f"no allowed kernel can run this {problem.operation} on {problem.device}; "
         f"allow the reference backend too\n{explain_problem(problem)}"

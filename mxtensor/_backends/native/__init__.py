@@ -1,3 +1,9 @@
-from mxtensor._backends.interface import Kernel
+"""The hand-written CUDA and HIP kernels of kernels/gpu, compiled for the card at first use."""
 
-KERNELS: tuple[Kernel, ...] = ()
+from mxtensor._backends.interface import Kernel
+from mxtensor._backends.native import decode, finish
+
+KERNELS = (
+    Kernel("native.decode", "product", decode.declines, decode.product),
+    Kernel("native.finish", "finish", finish.declines, finish.finish),
+)

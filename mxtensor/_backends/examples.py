@@ -1,0 +1,101 @@
+"""Small seeded arguments for each operation, on which a GPU kernel is compared with the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor._backends import reference
+from mxtensor._backends.interface import Problem, Product
+from mxtensor._formats import Format
+from mxtensor._layouts import Packed
+
+Arguments = tuple[Any, ...]
+# Gives the arguments of `Kernel.run` on the CPU, or a list of them where strides choose the code that runs.
+Maker = Callable[[Problem], Arguments | list[Arguments]]
+
+MAKERS: dict[str, Maker] = {}
+
+
+def example_for(operation: str) -> Callable[[Maker], Maker]:
+    def register(maker: Maker) -> Maker:
+        MAKERS[operation] = maker
+        return maker
+
+    return register
+
+
+def sample(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Values whose size changes along every axis, so that a misplaced scale shows. torch's own seed is left alone."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    values = torch.randn(shape, generator=generator, dtype=torch.float32)
+    for dim, size in enumerate(shape):
+        runs = torch.rand(size // 16 + 1, generator=generator, dtype=torch.float32).repeat_interleave(16)[:size]
+        exponents = 2 * (runs + torch.rand(size, generator=generator, dtype=torch.float32) - 1)
+        values *= exponents.exp2().view(size, *[1] * (len(shape) - dim - 1))
+    return values.to(dtype or torch.float32)
+
+
+def _global_scale(x: Tensor, format: Format) -> Tensor | None:
+    return reference.global_scale_for(reference.row_maxima(x)) if format.has_global_scale else None
+
+
+def sample_packed(format: Format, *shape: int) -> Packed:
+    x = sample(*shape)
+    global_scale = _global_scale(x, format)
+    return Packed(*reference.quantize(x, format, format.default_rule, global_scale), global_scale, format, shape[-1])
+
+
+def sample_offsets(rows: int, groups: int) -> Tensor:
+    """Uneven groups. Where there is room, the second is empty and the last row is in none."""
+    used = rows - (rows > 2)
+    ends = [used * (group + 1) ** 2 // groups**2 for group in range(groups)]
+    if groups > 2:
+        ends[0] = ends[1]
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+def _cast_inputs(problem: Problem) -> list[Tensor]:
+    """Row-major and column-major, with a block of zeros, a NaN and an infinity."""
+    x = sample(problem.rows, problem.depth, dtype=problem.dtype)
+    if problem.rows > 3:
+        x[0, :32], x[1, -1:], x[2, :1] = 0, torch.nan, torch.inf
+    return [x, x.T.contiguous().T]
+
+
+@example_for("quantize")
+def _quantize(problem: Problem) -> list[Arguments]:
+    format = problem.format
+    assert format is not None
+    rule = problem.rule or format.default_rule
+    return [(x, format, rule, _global_scale(x, format), problem.layout) for x in _cast_inputs(problem)]
+
+
+@example_for("row_maxima")
+def _row_maxima(problem: Problem) -> list[Arguments]:
+    return [(x,) for x in _cast_inputs(problem)]
+
+
+@example_for("dequantize")
+def _dequantize(problem: Problem) -> Arguments:
+    assert problem.format is not None
+    return sample_packed(problem.format, problem.rows, problem.depth), problem.dtype
+
+
+@example_for("product")
+def _product(problem: Problem) -> Arguments:
+    rows, columns, depth, groups = problem.rows, problem.columns, problem.depth, problem.groups
+    assert problem.format is not None and problem.out_dtype is not None
+    a: Tensor | Packed = sample(rows, depth, dtype=problem.dtype)
+    if problem.dtype is None:
+        assert problem.a_format is not None
+        a = sample_packed(problem.a_format, rows, depth)
+    stack = () if groups is None else (groups,)
+    b = sample_packed(problem.format, *stack, *((depth, columns) if problem.across else (columns, depth)))
+    bias = sample(columns, dtype=problem.out_dtype) * depth**0.5 if problem.has_bias else None
+    offsets = None if groups is None else sample_offsets(rows, groups)
+    b = b.arranged(problem.layout)
+    return (Product(a, b, problem.out_dtype, bias, offsets, problem.across, a_format=problem.a_format),)

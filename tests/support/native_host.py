@@ -1,0 +1,59 @@
+"""Runs the CUDA and HIP sources on the host, behind the real launch code, through native_host.cpp."""
+
+import ctypes
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from mxtensor._backends.native import decode, programs
+from tests.support.gpu import no_fallback, posing_as
+
+SHIM = Path(__file__).with_suffix(".cpp")
+FAULTS = {1: "the launch does not fit the kernel", 2: "a 16-byte load is misaligned", 3: "threads wait for ever"}
+
+
+@cache
+def host_launcher(program, device, flags=("-O1",)):
+    macros = [
+        f"-DMX_LANES={decode.lanes(device)}",
+        f'-DHOST_SOURCE="{program.source.name}"',
+        f"-DHOST_KERNEL=mx_{program.name}",
+        *(["-DHOST_FIBERS"] if program.name == "decode" else []),
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.so")
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic", "-fno-strict-aliasing"]
+        command += [*flags, *macros, *program.options, f"-I{program.source.parent}", SHIM, "-o", path]
+        subprocess.run(command, check=True)
+        library = ctypes.CDLL(str(path))
+
+    def launch(grid, threads, struct):
+        status = library.launch(*grid, threads, struct, len(struct))
+        assert status == 0, FAULTS[status]
+
+    return launch
+
+
+@cache
+def can_build():
+    if sys.platform != "linux" or shutil.which("g++") is None:
+        return False
+    check = ["g++", "-fsyntax-only", "-x", "c++", "-"]
+    return subprocess.run(check, input=b"_Float16 value;", capture_output=True).returncode == 0
+
+
+@contextmanager
+def on_host(arch, **options):
+    """CPU tensors pass for that card's, and native kernels run on them."""
+    if not can_build():
+        pytest.skip("running GPU sources on the host needs Linux and g++ 12 or later")
+    with posing_as(arch) as device, mock.patch.object(programs, "launcher", partial(host_launcher, **options)):
+        with no_fallback():
+            yield device
