@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from mxtensor._backends.reference import global_scale_for
-from mxtensor._formats import Format
+from mxtensor._formats import NVFP4, Format
 from mxtensor._inference.choice import Filter, Formats, formats_by_name, skip_reasons
+from mxtensor._inference.jobs import Job, Lessons, fused_jobs, shared_global_scale
 from mxtensor._inference.report import ConvertedWeight, Report, model_bytes
-from mxtensor._inference.weights import Weight, find_weights, fused_group
-from mxtensor._ops import casts
+from mxtensor._inference.weights import find_weights
 from mxtensor._tensor import BlockScaledTensor, quantize, with_activations
 
-METHODS = ("rtn",)
-
-
-class Job(NamedTuple):
-    """A weight, and what it is to become."""
-
-    weight: Weight
-    format: Format
-    activations: Format | None
+METHODS = ("rtn", "search", "gptq")
+# Without data, and for any other format "rtn". docs/accuracy.md has the measurements behind this.
+DEFAULT_METHODS = {NVFP4: "search"}
 
 
 def convert(
@@ -35,31 +27,77 @@ def convert(
     exclude: Filter = None,
     method: str | None = None,
     calibration: Iterable[Any] | None = None,
+    *,
+    bits_per_weight: float | None = None,
 ) -> Report:
     """Replaces the model's weights with packed ones, one at a time, and reports on each.
 
     By default it takes linear layers, attention projections and experts. `include` replaces that
     choice and `exclude` narrows it. `format` and `activations` may map patterns to formats.
+
+    `method` is "rtn", "search" or "gptq". It defaults to "gptq" given `calibration`, an iterable of tensors or
+    of dicts of keyword arguments, and otherwise to the format's best without data. Calibration also fixes the
+    scales of NVFP4 activations. `bits_per_weight` promotes the most sensitive layers to MXFP8, up to that mean size.
     """
-    if method not in (None, *METHODS):
-        raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
-    if calibration is not None:
-        raise ValueError("the rtn method takes no calibration data; leave it out")
+    method = "gptq" if method is None and calibration is not None else checked_method(method)
     jobs, skipped = plan(model, format, activations, include, exclude)
-    report = Report(model_bytes(model), skipped=skipped)
-    for group in fused_jobs(jobs):
-        global_scale = shared_global_scale([job.weight.tensor for job in group]) if len(group) > 1 else None
+    lessons = _learn(model, jobs, method, calibration, bits_per_weight)
+    report = Report(model_bytes(model), skipped=skipped, notes=lessons.notes)
+    for group in fused_jobs(lessons.jobs):
+        own_method = method or default_method(group[0].format)
+        rule = None if own_method == "rtn" else "search"
+        shares_scale = len(group) > 1 and any(job.weight.name not in lessons.packed for job in group)
+        global_scale = shared_global_scale([job.weight.tensor for job in group], rule) if shares_scale else None
         for job in group:
+            name = job.weight.name
             try:
-                install(job, quantize(job.weight.tensor, job.format, job.weight.axis, None, global_scale), report)
+                packed = lessons.packed.pop(name, None)
+                if packed is None:
+                    packed = quantize(job.weight.tensor, job.format, job.weight.axis, rule, global_scale)
+                install(job, packed, report, lessons.methods.get(name, own_method), lessons.input_scales.get(name))
             except BaseException as error:
                 error.add_note(
-                    f"mxtensor.convert stopped at {job.weight.name}. The model still works, with "
+                    f"mxtensor.convert stopped at {name}. The model still works, with "
                     f"{len(report.converted)} weights packed; convert it again to finish."
                 )
                 raise
     report.bytes_after = model_bytes(model)
     return report
+
+
+def checked_method(method: str | None) -> str | None:
+    if method is not None and (not isinstance(method, str) or method.lower() not in METHODS):
+        raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+    return method and method.lower()
+
+
+def default_method(format: Format) -> str:
+    return DEFAULT_METHODS.get(format, "rtn")
+
+
+def streaming_rule(format: str | Format, method: str | None) -> str | None:
+    """The scale rule of a method that needs no data. None stands for the format's default, in both."""
+    method = checked_method(method) or default_method(Format.named(format))
+    if method == "gptq":
+        raise ValueError("the gptq method needs calibration data; give some, or use the search method")
+    return "search" if method == "search" else None
+
+
+def _learn(
+    model: nn.Module, jobs: list[Job], method: str | None, calibration: Iterable[Any] | None, bits: float | None
+) -> Lessons:
+    if calibration is None and method == "gptq":
+        raise ValueError("the gptq method needs calibration data; give some, or use the search method")
+    if calibration is None and bits is None:
+        return Lessons(jobs)
+    if method != "gptq" and bits is None and jobs and all(job.activations != NVFP4 for job in jobs):
+        raise ValueError(
+            f"the {method} method uses calibration data only for nvfp4 activations or a size budget; "
+            "leave it out, or use the gptq method"
+        )
+    from mxtensor._calibration.calibrate import calibrate
+
+    return calibrate(model, jobs, method == "gptq", calibration, bits)
 
 
 def plan(
@@ -85,31 +123,19 @@ def plan(
     return jobs, skipped
 
 
-def fused_jobs(jobs: Iterable[Job]) -> list[list[Job]]:
-    """Groups the NVFP4 matrices that servers fuse, so that exporting them never rounds again."""
-    groups: dict[str, list[Job]] = {}
-    for job in jobs:
-        fusable = job.format.has_global_scale and job.weight.tensor.dim() == 2
-        groups.setdefault(fused_group(job.weight.name) if fusable else job.weight.name, []).append(job)
-    return list(groups.values())
-
-
-def shared_global_scale(tensors: Sequence[Tensor], rule: str | None = None) -> Tensor | None:
-    maxima = [
-        casts.row_maxima(tensor.detach()).max().cpu() for tensor in tensors if tensor.numel() and not tensor.is_meta
-    ]
-    return global_scale_for(torch.stack(maxima).max(), rule) if maxima else None
-
-
-def install(job: Job, packed: BlockScaledTensor, report: Report) -> None:
+def install(
+    job: Job, packed: BlockScaledTensor, report: Report, method: str = "rtn", input_scale: Tensor | None = None
+) -> None:
     """Puts `packed` in the job's weight's place, and records it."""
     weight = job.weight
     if not packed.is_meta and (packed._scale == job.format.scale.nan_code).any():
         report.skipped[weight.name] = "it holds NaN or infinity, which would spread over whole blocks"
         return
     if job.activations is not None and packed.activations is None:
-        packed = with_activations(packed, job.activations)
+        packed = with_activations(packed, job.activations, input_scale)
     activations = job.activations and job.activations.name
-    record = ConvertedWeight(tuple(packed.shape), job.format.name, activations, weight.tensor.nbytes, packed.nbytes)
+    record = ConvertedWeight(
+        tuple(packed.shape), job.format.name, activations, weight.tensor.nbytes, packed.nbytes, method
+    )
     weight.replace(packed)
     report.converted[weight.name] = record

@@ -17,6 +17,7 @@ class ConvertedWeight:
     activations: str | None
     bytes_before: int
     bytes_after: int
+    method: str = "rtn"
 
 
 @dataclass(repr=False)
@@ -27,6 +28,7 @@ class Report:
     bytes_after: int = 0
     converted: dict[str, ConvertedWeight] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)  # Where calibration data was lacking.
 
     def summary(self) -> str:
         share = f" ({self.bytes_after / self.bytes_before:.2f}x)" if self.bytes_before else ""
@@ -38,13 +40,13 @@ class Report:
         alike: dict[tuple[str, ConvertedWeight], list[str]] = {}
         for name, weight in self.converted.items():
             alike.setdefault((re.sub(r"(?<=\.)\d+(?=\.)", "*", name), weight), []).append(name)
-        rows = [("converted", "count", "shape", "format", "before", "after")]
+        rows = [("converted", "count", "shape", "format", "method", "before", "after")]
         for (pattern, weight), names in alike.items():
             recipe = weight.format + (f" x {weight.activations}" if weight.activations else "")
             sizes = (format_bytes(len(names) * size) for size in (weight.bytes_before, weight.bytes_after))
             name = pattern if len(names) > 1 else names[0]
-            rows.append((name, str(len(names)), "x".join(map(str, weight.shape)), recipe, *sizes))  # type: ignore[arg-type]
-        tables = [rows, [("skipped", "reason"), *self.skipped.items()]]
+            rows.append((name, str(len(names)), "x".join(map(str, weight.shape)), recipe, weight.method, *sizes))  # type: ignore[arg-type]
+        tables = [rows, [("skipped", "reason"), *self.skipped.items()], [("weight", "note"), *self.notes.items()]]
         return "\n\n".join([*(format_table(table) for table in tables if len(table) > 1), self.summary()])  # type: ignore[arg-type]
 
 
