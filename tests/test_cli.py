@@ -18,7 +18,7 @@ def greedy(model, text, tokens):
 
 @pytest.mark.parametrize("template, seen", [(None, "hello"), ("<{{ messages[0].content }}>", "<hello>")])
 def test_generate_streams_the_converted_models_answer(template, seen, tmp_path, capsys):
-    model = tiny_model("llama")
+    model = tiny_model("mixtral")
     folder = save_with_tokenizer(model, tmp_path / "a model", template)
     unquantized = greedy(model, seen, 12)
     mx.convert(model, "mxfp4", "mxfp4")
@@ -27,7 +27,7 @@ def test_generate_streams_the_converted_models_answer(template, seen, tmp_path, 
     assert main(["generate", folder, "--prompt", "hello", *options]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith(expected) and expected != unquantized
-    assert "14 on cpu.product" in printed and re.search(r"[\d.]+ kB -> [\d.]+ kB", printed) and "tokens/s" in printed
+    assert "12 on cpu.product" in printed and re.search(r"[\d.]+ kB -> [\d.]+ kB", printed) and "tokens/s" in printed
 
 
 @pytest.mark.parametrize(
