@@ -18,4 +18,4 @@ if triton_version() is None:
 elif torch.cuda.is_available():
     BACKENDS = [Backend("triton-cuda", ("triton",), "cuda")]
 else:
-    BACKENDS = [Backend("triton", ("triton",), setup=interpreting, interpreted=True, complete=False)]
+    BACKENDS = [Backend("triton", ("triton",), setup=interpreting, interpreted=True)]

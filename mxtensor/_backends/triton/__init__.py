@@ -2,59 +2,27 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module, metadata
-from typing import Any
-
-import torch
-
 from mxtensor._backends.interface import Kernel, Problem
-from mxtensor._backends.triton import search
+from mxtensor._backends.triton import methods, search, settings
+from mxtensor._backends.triton.support import declines, deferred, triton_version
+
+__all__ = ["KERNELS", "declines", "deferred", "triton_version"]
 
 RULES = ("floor", "rceil", "even", "ceil")
-OLDEST_TRITON = (3, 6)
-# torch's own builds bring Triton under several names.
-DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm", "triton-windows")
-
-
-@cache
-def triton_version() -> tuple[int, ...] | None:
-    for name in DISTRIBUTIONS:
-        try:
-            return tuple(map(int, metadata.version(name).split(".")[:2]))
-        except metadata.PackageNotFoundError:
-            continue
-    return None
-
-
-def declines(problem: Problem) -> str | None:
-    """What stops every Triton kernel."""
-    device = problem.device
-    if device.type == "cpu":
-        if os.environ.get("TRITON_INTERPRET") != "1":
-            return "the tensors are on the CPU, where Triton runs only under TRITON_INTERPRET=1"
-    elif device.type != "cuda":
-        return f"the tensors are on {device}"
-    elif device.arch.startswith("sm_") and device.capability < 80:
-        return f"it needs sm_80 or later, and the card is {device.arch}"
-    if torch.float64 in (problem.dtype, problem.out_dtype):
-        return "it sums in float32, and the operands are float64"
-    version = triton_version()
-    if version is None or version < OLDEST_TRITON:
-        return "it needs Triton 3.6 or later; run pip install -U triton"
-    return None
+LONGEST_SUM = 2**30  # Positions along a sum are 32-bit. All addresses are 64-bit.
 
 
 def _declines_quantize(problem: Problem) -> str | None:
     return declines(problem) or (None if problem.rule in RULES else f"it has no {problem.rule} rule")
 
 
-def deferred(module: str, function: str) -> Callable[..., Any]:
-    """A function of one of this package's modules, which is imported at the first call."""
-    load = cache(lambda: getattr(import_module(f"{__name__}.{module}"), function))
-    return lambda *arguments: load()(*arguments)
+def _product(name: str, method: str, module: str) -> Kernel:
+    def declines_product(problem: Problem) -> str | None:
+        if problem.depth > LONGEST_SUM:
+            return f"it sums at most {LONGEST_SUM} products into a result"
+        return declines(problem) or (None if method == methods.DECODED else settings.objection(method, problem))
+
+    return Kernel(name, "product", declines_product, deferred(module, "product"))
 
 
 KERNELS = (
@@ -62,4 +30,8 @@ KERNELS = (
     Kernel("triton.quantize", "quantize", _declines_quantize, deferred("casts", "quantize")),
     Kernel("triton.dequantize", "dequantize", declines, deferred("casts", "dequantize")),
     Kernel("triton.row_maxima", "row_maxima", declines, deferred("casts", "row_maxima")),
+    _product("triton.scaled_product", methods.SCALED, "scaled"),
+    _product("triton.fp8_product", methods.FP8, "hopper"),
+    _product("triton.panel_product", methods.PANELS, "panels"),
+    _product("triton.product", methods.DECODED, "product"),
 )

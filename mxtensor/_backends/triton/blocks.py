@@ -45,13 +45,13 @@ def choose_scales(maxima: tl.tensor, global_scale: tl.tensor, F: tl.constexpr, R
     """Scale codes for finite block maxima. `global_scale` broadcasts to them, and is None for MX."""
     if F.has_global_scale:
         wanted = tl.div_rn(tl.div_rn(maxima, tl.full(maxima.shape, F.max, tl.float32)), global_scale)
-        codes = encode(wanted, E4M3.value)
+        codes = encode(wanted, E4M3)
         if RULE.name == "floor":
-            codes -= (decode(codes, E4M3.value) > wanted).to(tl.int32)
+            codes -= (decode(codes, E4M3) > wanted).to(tl.int32)
         elif RULE.name != "even":
-            codes += (decode(codes, E4M3.value) < wanted).to(tl.int32)
+            codes += (decode(codes, E4M3) < wanted).to(tl.int32)
         codes = tl.minimum(codes, 0x7E)
-        overflows = decode(codes, E4M3.value) * F.max * global_scale > RULE.largest
+        overflows = decode(codes, E4M3) * F.max * global_scale > RULE.largest
         codes = tl.maximum(codes - overflows.to(tl.int32), 1)
     else:
         exponent = tl.minimum((bits_of(maxima) + RULE.addend) >> 23, RULE.top_exponent_field)

@@ -9,9 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxtensor._backends.interface import Product
 from mxtensor._backends.triton import settings
 from mxtensor._backends.triton.blocks import global_scale_for, magnitude_bits, quantize_blocks, scale_rule
-from mxtensor._backends.triton.elements import INFINITY_BITS, codec, decode, decode_scale, from_bits, narrow, widen
+from mxtensor._backends.triton.elements import (
+    HEADROOM,
+    INFINITY_BITS,
+    codec,
+    decode,
+    decode_scale,
+    from_bits,
+    narrow,
+    widen,
+)
 from mxtensor._backends.triton.launch import launch, loop_count
 from mxtensor._backends.triton.tiles import (
     PackedRows,
@@ -29,10 +39,6 @@ from mxtensor._backends.triton.tiles import (
 )
 from mxtensor._formats import Format
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, divide_up, empty_parts, round_up
-
-# Products take NVFP4 operands without their global scale and divided by this, which brings their largest
-# value, 2688, near 1. A sum then overflows only where the result would.
-HEADROOM = tl.constexpr(2048.0)
 
 
 @triton.jit
@@ -186,7 +192,7 @@ def quantize(
     return data, scale
 
 
-def rounded_operand(x: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+def _rounded_operand(x: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
     """A matrix quantized by the default rule and decoded again, in bfloat16, which holds it exactly."""
     rounded = torch.empty(x.shape, dtype=torch.bfloat16, device=x.device)
     _quantize(x[None], global_scale, format, format.default_rule, None, rounded)
@@ -224,3 +230,28 @@ def row_maxima(x: Tensor, as_global_scale: bool = False) -> Tensor:
         num_warps=tile.warps,
     )
     return out
+
+
+def _activation_scale(x: Tensor, format: Format, static: Tensor | None) -> Tensor | None:
+    """The global scales under which a product quantizes `x`."""
+    return row_maxima(x, as_global_scale=True) if format.has_global_scale and static is None else static
+
+
+def packed_operand(p: Product) -> Packed:
+    """A product's quantized left operand."""
+    if isinstance(p.a, Packed):
+        return p.a
+    assert p.a_format is not None
+    global_scale = _activation_scale(p.a, p.a_format, p.a_global)
+    parts = quantize(p.a, p.a_format, p.a_format.default_rule, global_scale)
+    return Packed(*parts, global_scale, p.a_format, p.a.shape[-1])
+
+
+def dense_operand(p: Product) -> tuple[Tensor, Tensor | None]:
+    """A product's left operand and its global scales. Quantized rows are decoded here, and not once a column tile."""
+    if isinstance(p.a, Packed):
+        return dequantize(p.a._replace(global_scale=None), torch.bfloat16), p.a.global_scale
+    if p.a_format is None:
+        return p.a, None
+    global_scale = _activation_scale(p.a, p.a_format, p.a_global)
+    return _rounded_operand(p.a, p.a_format, global_scale), global_scale

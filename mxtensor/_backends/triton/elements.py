@@ -16,6 +16,9 @@ from mxtensor._backends.triton.launch import INTERPRETED
 from mxtensor._formats import MXFP8, Format
 
 INFINITY_BITS = tl.constexpr(0x7F800000)
+# Products take NVFP4 operands without their global scale and divided by this, which brings their largest
+# value, 2688, near 1. A sum then overflows only where the result would.
+HEADROOM = tl.constexpr(2048.0)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ def codec(format: Format) -> Codec:
     return Codec(e.name, e.bits, e.exponent_bits, e.mantissa_bits, *limits, format.block, format.has_global_scale)
 
 
-E4M3 = tl.constexpr(codec(MXFP8))
+# The compiler wants global constants wrapped, and the interpreter cannot see through the wrapper.
+E4M3 = codec(MXFP8) if INTERPRETED.value else tl.constexpr(codec(MXFP8))
 
 
 @triton.jit
@@ -115,7 +119,7 @@ def decode(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
 @triton.jit
 def decode_scale(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
     if F.has_global_scale:
-        scales = decode(codes, E4M3.value)
+        scales = decode(codes, E4M3)
     else:
         # The top mantissa bit turns code 0 into 2^-127 and code 255 into NaN.
         scales = from_bits((codes << 23) | tl.where((codes == 0) | (codes == 255), 0x400000, 0))

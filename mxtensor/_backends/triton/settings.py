@@ -1,18 +1,28 @@
-"""Launch settings by architecture and shape. Nothing is tuned at run time, and Triton is not imported here.
+"""Which product method runs, and every launch setting, by architecture and shape. Nothing is tuned at run time.
 
-A sweep times `candidates(problem)` one by one, each under `override`.
+A sweep times a problem's settings one by one:
+
+    for setting in candidates(problem):  # The first is the table's own.
+        with override(setting):
+            ...
+
+A setting that does not suit the card may fail to compile, for lack of shared memory.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Device, describe_device
-from mxtensor._backends.selection import forget_choices
+from mxtensor._backends.interface import Device, Problem, Product, describe_device
+from mxtensor._backends.selection import cached_choice, forget_choices
+from mxtensor._backends.triton.methods import DECODED, FP8, METHODS, PANELS, SCALED, obstacle
+from mxtensor._layouts import Packed, divide_up
 
 
 class CastTile(NamedTuple):
@@ -21,13 +31,59 @@ class CastTile(NamedTuple):
     warps: int = 4
 
 
-_forced: Any = None
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    splits: int = 1  # Of the depth. Grouped products ignore it.
+    method: str = DECODED
+
+
+# For 4-bit weights and bfloat16 rows. The first entry that covers the rows is used, or else the last.
+# With two warps Triton uses mma.sync even on Hopper and Blackwell, where it costs the least per weight.
+_FEW_ROWS = (Tiling(8, 64, 256, 2, 3), Tiling(16, 64, 256, 2, 3), Tiling(32, 64, 128, 2, 4))
+DECODED_TILINGS = {
+    "sm_80": (*_FEW_ROWS, Tiling(64, 128, 128, 4, 3)),
+    "sm_90": (*_FEW_ROWS, Tiling(64, 64, 128, 4, 3), Tiling(128, 128, 128, 8, 3), Tiling(256, 128, 64, 8, 3)),
+    "sm_100": (*_FEW_ROWS, Tiling(64, 128, 128, 8, 3), Tiling(128, 128, 128, 8, 3), Tiling(256, 128, 64, 8, 3)),
+    "gfx": (Tiling(16, 64, 256, 4, 2), Tiling(64, 64, 128, 4, 2), Tiling(128, 128, 64, 8, 2)),
+    "cpu": (Tiling(16, 64, 256, 4, 1), Tiling(128, 64, 256, 4, 1)),
+}
+# For 4-bit operands. Below 128 rows, sm_100 silently leaves its block-scaled instruction.
+SCALED_TILINGS = {
+    "sm_100": Tiling(128, 128, 256, 8, 4),
+    "sm_80": Tiling(128, 128, 256, 8, 3),
+    "gfx": Tiling(128, 128, 256, 4, 2),
+}
+REPAIR_TILING = Tiling(64, 64, 64, 4, 2)
+# The fewest rows, in each group, for which a method is preferred to DECODED.
+FEWEST_ROWS = {SCALED: 33, FP8: 1024, PANELS: 512}
+FEWEST_ROWS_FOR_PANELS = {"sm_90": 2048, "sm_100": 2048, "cpu": math.inf}
+PROGRAMS_PER_PROCESSOR = 4  # What splitting the depth aims at, with up to 32 rows.
+MOST_SPLITS = 16
+
+_forced: CastTile | Tiling | None = None
 _imitated: Device | None = None
 
 
 @contextmanager
+def override(setting: CastTile | Tiling) -> Iterator[None]:
+    """Uses `setting` instead of the table, in every thread, for the problems that it can run."""
+    global _forced
+    previous, _forced = _forced, setting
+    forget_choices()
+    try:
+        yield
+    finally:
+        _forced = previous
+        forget_choices()
+
+
+@contextmanager
 def imitating(device: Device) -> Iterator[None]:
-    """Plans work on CPU tensors as for `device`, so that tests can interpret or compile what it would run."""
+    """Plans all work as for `device`, so that tests can interpret or compile what it would run."""
     global _imitated
     previous, _imitated = _imitated, device
     forget_choices()
@@ -38,12 +94,91 @@ def imitating(device: Device) -> Iterator[None]:
         forget_choices()
 
 
-def planned_for(device: Device) -> Device:
-    return _imitated or device
-
-
 def device_of(tensor: Tensor) -> Device:
-    return planned_for(describe_device(tensor.device))
+    return _imitated or describe_device(tensor.device)
+
+
+def problem_of(p: Product) -> Problem:
+    if isinstance(p.a, Packed):
+        rows, depth, dtype, a_format = p.a.data.shape[0], p.a.length, None, p.a.format
+    else:
+        rows, depth, dtype, a_format = p.a.shape[0], p.a.shape[1], p.a.dtype, p.a_format  # type: ignore[assignment]
+    groups = None if p.offsets is None else p.offsets.shape[0]
+    left = device_of(p.b.data), p.b.format, dtype, rows, depth, p.b.layout, None
+    return Problem("product", *left, p.columns, p.out_dtype, a_format, groups, p.across, p.bias is not None)
+
+
+def _family(device: Device) -> str:
+    """The key of the tables. Every NVIDIA card that has only mma.sync goes with sm_80."""
+    if not device.capability:
+        return "gfx" if device.arch else "cpu"
+    return {9: "sm_90", 10: "sm_100"}.get(device.capability // 10, "sm_80")
+
+
+def uses_mma_sync(device: Device, tiling: Tiling) -> bool:
+    return device.capability > 0 and (_family(device) == "sm_80" or tiling.warps < 4)
+
+
+def _typical_rows(problem: Problem) -> int:
+    """Groups are uneven, so their tiles are made for twice the mean."""
+    return min(problem.rows, divide_up(2 * problem.rows, problem.groups or 1))
+
+
+def objection(method: str, problem: Problem) -> str | None:
+    """Why a method other than DECODED cannot run a product, or is not the one to."""
+    device = _imitated or problem.device
+    reason = obstacle(method, problem, device)
+    if reason is not None:
+        return reason
+    if isinstance(_forced, Tiling):
+        return None if _forced.method == method else f"the {_forced.method} method is forced"
+    fewest: float = FEWEST_ROWS[method]
+    if method == PANELS:
+        fewest = FEWEST_ROWS_FOR_PANELS.get(_family(device), fewest)
+    if _typical_rows(problem) < fewest:
+        return "it gains nothing in the interpreter" if fewest == math.inf else f"it pays from {fewest} rows up"
+    return None
+
+
+def _with_splits(base: Tiling, problem: Problem) -> Tiling:
+    """Splits the depth while the card has idle processors, leaving each split four steps to pipeline."""
+    if problem.groups is not None:
+        return base
+    tiles = max(divide_up(problem.rows, base.rows) * divide_up(problem.columns, base.columns), 1)
+    wanted = max(problem.device.processors, 1) * (PROGRAMS_PER_PROCESSOR if base.rows <= 32 else 1)
+    return base._replace(splits=max(min(wanted // tiles, problem.depth // (4 * base.depth), MOST_SPLITS), 1))
+
+
+def _adapted(base: Tiling, problem: Problem) -> Tiling:
+    """Shrinks an entry of DECODED_TILINGS where the operands take more registers or shared memory."""
+    assert problem.format is not None
+    if problem.device.type == "cpu":
+        return base
+    wide_rows = problem.a_format is None and problem.dtype != torch.bfloat16
+    if problem.across or problem.format.element.bits == 6 or (wide_rows and base.rows > 16):
+        return Tiling(min(max(base.rows, 16), 64), 64, 64, 4, 2)
+    if wide_rows or problem.format.element.bits == 8:
+        return base._replace(depth=max(base.depth // 2, 64))
+    return base
+
+
+def _from_table(method: str, problem: Problem) -> Tiling:
+    family = _family(problem.device)
+    if method == DECODED:
+        entries = DECODED_TILINGS[family]
+        base = next((entry for entry in entries if entry.rows >= _typical_rows(problem)), entries[-1])
+        return _with_splits(_adapted(base, problem), problem)
+    if method == SCALED:
+        assert problem.format is not None and problem.a_format is not None
+        base = SCALED_TILINGS[family]
+        depth = base.depth * 4 // max(problem.format.element.bits, problem.a_format.element.bits)
+        return _with_splits(base._replace(depth=depth, method=SCALED), problem)
+    return REPAIR_TILING._replace(method=method)  # The platform's GEMM chooses its own tiles.
+
+
+@cached_choice
+def tiling(method: str, problem: Problem) -> Tiling:
+    return _forced if isinstance(_forced, Tiling) and _forced.method == method else _from_table(method, problem)
 
 
 def cast_tile(operation: str, device: Device, rows: int, length: int, transposed: bool) -> CastTile:
@@ -57,3 +192,33 @@ def cast_tile(operation: str, device: Device, rows: int, length: int, transposed
     if operation == "row_maxima":
         return CastTile(1, 2048) if length > 512 else CastTile(16, 128)
     return CastTile(1, 1024) if rows < 16 else CastTile(32, 128)
+
+
+def _neighbours(base: Tiling, problem: Problem) -> list[Tiling]:
+    """One step from `base` in each direction."""
+    if base.method not in (DECODED, SCALED):
+        return []
+    steps = [
+        base._replace(columns=base.columns * 2, warps=min(base.warps * 2, 8)),
+        base._replace(warps=base.warps * 2 if base.warps < 8 else 4),
+        base._replace(depth=base.depth // 2 if base.depth > 128 else base.depth * 2),
+        base._replace(stages=base.stages + 1),
+    ]
+    if base.method == DECODED and base.rows > 32:
+        steps.append(base._replace(rows=base.rows // 2))
+    steps = [_with_splits(step, problem) for step in steps]
+    if problem.groups is None and base.splits > 1:
+        steps += [base._replace(splits=splits) for splits in (1, base.splits // 2, base.splits * 2)]
+    return steps
+
+
+def candidates(problem: Problem) -> list[CastTile] | list[Tiling]:
+    """The settings worth timing, with the table's own first. For a cast, that is the one for contiguous rows."""
+    if problem.operation != "product":
+        own = cast_tile(problem.operation, problem.device, problem.rows, problem.depth, False)
+        others = [(4, 512, 4), (16, 128, 4), (32, 256, 8), (64, 64, 4), (128, 32, 4), (128, 64, 8)]
+        return list(dict.fromkeys([own, *(CastTile(*tile) for tile in others)]))
+    possible = [method for method in METHODS if obstacle(method, problem, problem.device) is None]
+    chosen = next(method for method in possible if method == DECODED or objection(method, problem) is None)
+    bases = [_from_table(method, problem) for method in (chosen, *possible)]
+    return list(dict.fromkeys([*bases, *(step for base in bases for step in _neighbours(base, problem))]))

@@ -1,0 +1,68 @@
+"""The four ways to compute a product, and what each is able to run."""
+
+from __future__ import annotations
+
+import torch
+
+from mxtensor._backends.interface import Device, Problem
+from mxtensor._formats import MXFP4, MXFP8, MXFP8_E5M2, NVFP4
+
+SCALED = "scaled"  # Block-scaled tensor cores.
+FP8 = "fp8"  # MXFP4 expanded to E4M3, for Hopper's FP8 GEMM.
+PANELS = "panels"  # Weights decoded a panel at a time, for the platform's GEMM.
+DECODED = "decoded"  # Weights decoded in registers. It runs everything.
+METHODS = (SCALED, FP8, PANELS, DECODED)
+
+_ODD_DEPTH = "an odd depth leaves padding in the last byte of 4-bit codes"
+
+
+def _scaled_obstacle(problem: Problem, device: Device) -> str | None:
+    generation = device.capability // 10
+    if generation not in (10, 12) and device.arch != "gfx950":
+        return f"it needs the block-scaled tensor cores of sm_100, sm_120 or gfx950, which {device} lacks"
+    if problem.a_format is None or problem.across:
+        return "it needs both operands quantized along the sum"
+    formats = {problem.a_format, problem.format}
+    eight_bit = formats <= {MXFP8, MXFP8_E5M2}
+    if formats == {NVFP4}:
+        native = generation > 0
+    elif generation == 12:  # Triton emulates mixed widths there.
+        native = eight_bit or formats == {MXFP4}
+    else:
+        native = formats <= {MXFP8, MXFP8_E5M2, MXFP4}
+    if not native:
+        return f"Triton has no instruction for {problem.a_format} times {problem.format} on {device.arch}"
+    if problem.depth % 2 and not eight_bit:
+        return _ODD_DEPTH
+    return None
+
+
+def _fp8_obstacle(problem: Problem, device: Device) -> str | None:
+    if device.capability != 90:
+        return f"it is for sm_90, not {device}"
+    if problem.a_format != MXFP4 or problem.format != MXFP4 or problem.across or problem.groups is not None:
+        return "it needs two mxfp4 matrices blocked along the sum"
+    if problem.out_dtype != torch.bfloat16:
+        return "the FP8 GEMM gives only bfloat16"
+    if problem.columns % 16 or 0 in (problem.rows, problem.columns, problem.depth):
+        return "the FP8 GEMM needs a multiple of 16 columns, and no empty operand"
+    if problem.depth % 2:
+        return _ODD_DEPTH
+    return None
+
+
+def _panels_obstacle(problem: Problem, device: Device) -> str | None:
+    if problem.groups is not None:
+        return "it cannot divide the rows into groups without reading their offsets on the host"
+    if problem.across and problem.format == NVFP4:
+        return "the global scale may vary along the sum"
+    exact = (torch.bfloat16, torch.float16) if problem.format == NVFP4 else (torch.bfloat16,)
+    if problem.a_format is None and problem.dtype not in exact:
+        return f"it has no exact tensor-core GEMM for {problem.dtype} times {problem.format}"
+    return None
+
+
+def obstacle(method: str, problem: Problem, device: Device) -> str | None:
+    """Why `method` cannot run a product on `device`, whatever its speed."""
+    obstacles = {SCALED: _scaled_obstacle, FP8: _fp8_obstacle, PANELS: _panels_obstacle}
+    return None if method == DECODED else obstacles[method](problem, device)

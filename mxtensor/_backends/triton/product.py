@@ -1,0 +1,120 @@
+"""The product for every card and format: weights are decoded in registers for the bfloat16 tensor cores."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxtensor._backends.interface import Product
+from mxtensor._backends.triton import casts, settings
+from mxtensor._backends.triton.decoding import UPPER, dot, load_operand
+from mxtensor._backends.triton.elements import HEADROOM, bits_of, codec, from_bits, truncate, widen
+from mxtensor._backends.triton.methods import DECODED
+from mxtensor._backends.triton.schedule import (
+    Finish,
+    Work,
+    finish_for,
+    has_nothing_to_sum,
+    locate,
+    run_tiles,
+    store_results,
+)
+from mxtensor._backends.triton.tiles import PackedRows, Strided, addresses, packed_rows, row_values, strided
+from mxtensor._layouts import SWIZZLED
+
+# How many bfloat16 numbers add up to a value of each type exactly.
+TERMS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
+
+
+@triton.jit
+def _by_lane(tile: tl.tensor) -> tl.tensor:
+    """Reorders the depth so that each of the four threads that share a row of `mma.sync` holds whole blocks.
+
+    They then read their bytes 16 at a time and decode each scale once. Both operands move alike,
+    so the sum is the same, and the compiler folds the move into its loads.
+    """
+    lanes = tl.reshape(tile, (tile.shape[0], tile.shape[1] // 128, 4, 4, 8))
+    return tl.reshape(tl.permute(lanes, (0, 1, 3, 2, 4)), tile.shape)
+
+
+@triton.jit
+def _accumulate(sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+    """Adds `weights @ x.T`, taking a wider `x` eight bits at a time. Only the left operand can stay in registers."""
+    for _ in tl.static_range(TERMS):
+        if TERMS == 1:
+            term = x
+        else:
+            x = widen(x)
+            term, head = truncate(x), from_bits(bits_of(x) & UPPER)
+            x = tl.where(x == head, 0.0, x - head)  # An infinity leaves nothing over.
+        sums = dot(weights, tl.trans(term), sums)
+    return sums
+
+
+@triton.jit
+def product_kernel(
+    work: Work,
+    finish: Finish,
+    a: Strided,
+    b: PackedRows,
+    depth_scale: Strided,
+    depth: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    F: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    ACROSS: tl.constexpr,
+    TERMS: tl.constexpr,
+    BY_LANE: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    split, group, first_row, end_row, first_column = locate(work, ROWS, COLUMNS, SLOTS)
+    rows, columns = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    live_rows, live_columns = rows < end_row, columns < work.columns
+    if work.offsets is not None:
+        if has_nothing_to_sum(work, finish, group, end_row, rows, columns):
+            return
+    sums = tl.full((COLUMNS, ROWS), 0, tl.float32)
+    for step in range(work.steps):
+        start = (split * work.steps + step) * DEPTH
+        along = start + tl.arange(0, DEPTH)
+        inside = along < depth
+        x = tl.load(addresses(a, 0, rows[:, None], along[None, :]), live_rows[:, None] & inside[None, :], other=0.0)
+        if ACROSS:
+            lines = along.to(tl.int64)
+            weights = tl.trans(load_operand(b, group, lines, inside, first_column, COLUMNS, F, SWIZZLED, PTX))
+            if depth_scale is not None:
+                x = widen(x) * (row_values(depth_scale, group, lines, inside) * HEADROOM)[None, :]
+        else:
+            weights = load_operand(b, group, columns, live_columns, start, DEPTH, F, SWIZZLED, PTX)
+        if BY_LANE:
+            x, weights = _by_lane(x), _by_lane(weights)
+        sums = _accumulate(sums, x, weights, TERMS)
+    store_results(finish, tl.trans(sums), split, group, rows, live_rows, columns, live_columns)
+
+
+def product(p: Product) -> Tensor:
+    a, row_scale = casts.dense_operand(p)
+    (rows, depth), problem = a.shape, settings.problem_of(p)
+    column_scale, depth_scale = p.b.global_scale, None
+    if p.across and column_scale is not None and column_scale.stride(-2) != 0:
+        # It varies along the sum, so it goes on the other operand.
+        column_scale, depth_scale = None, column_scale
+    tiling = settings.tiling(DECODED, problem)
+    out = a.new_empty((rows, p.columns), dtype=p.out_dtype)
+    run_tiles(
+        product_kernel,
+        *(tiling, depth, p.offsets, finish_for(p, out, row_scale, column_scale, HEADROOM.value)),
+        *(strided(a), packed_rows(p.b), strided(depth_scale), depth),
+        F=codec(p.b.format),
+        SWIZZLED=p.b.layout == SWIZZLED,
+        ACROSS=p.across,
+        TERMS=TERMS[a.dtype if depth_scale is None else torch.float32],
+        BY_LANE=settings.uses_mma_sync(problem.device, tiling) and tiling.depth >= 128 and not p.across,
+        PTX=problem.device.capability > 0,
+    )
+    return out

@@ -1,0 +1,186 @@
+"""What all product kernels share: which tile a program computes, and how its sums become results."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxtensor._backends.interface import Product
+from mxtensor._backends.triton.elements import narrow, widen
+from mxtensor._backends.triton.launch import launch, loop_count
+from mxtensor._backends.triton.settings import Tiling
+from mxtensor._backends.triton.tiles import Strided, addresses, row_values, strided
+from mxtensor._layouts import divide_up
+
+BAND = tl.constexpr(8)  # Row tiles that run side by side, and so share each weight tile in the L2 cache.
+SUM_WIDTH = 1024
+
+
+class Work(NamedTuple):
+    rows: Any
+    columns: Any
+    row_tiles: Any  # With groups, an upper bound.
+    column_tiles: Any
+    steps: Any  # Along the depth, for each split.
+    offsets: Any
+    offset_stride: Any
+    groups: Any
+
+
+class Finish(NamedTuple):
+    """`out = sums * (row_scale * unit) * (column_scale * unit) * alpha + beta * bias`, each part optional."""
+
+    out: Any
+    row_scale: Any = None
+    column_scale: Any = None
+    bias: Any = None
+    unit: Any = 1.0
+    alpha: Any = 1.0
+    beta: Any = 1.0
+
+
+@triton.jit
+def _larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second)
+
+
+@triton.jit
+def _find_group(
+    work: Work, row_tile: tl.tensor, ROWS: tl.constexpr, SLOTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The group that owns a row tile, the tile's first row and the group's end.
+
+    Rows past the last offset form one more group. Offsets are first clamped and made to rise, so
+    whatever they hold, the groups divide the rows among them.
+    """
+    slots = tl.arange(0, SLOTS)
+    before = tl.load(work.offsets + (slots - 1) * work.offset_stride, (slots > 0) & (slots <= work.groups), other=0)
+    own = tl.load(work.offsets + slots * work.offset_stride, slots < work.groups, other=0x7FFFFFFF)
+    begins = tl.associative_scan(tl.where(slots <= work.groups, before, 0x7FFFFFFF), 0, _larger)
+    begins, ends = tl.minimum(begins, work.rows), tl.minimum(tl.maximum(begins, own), work.rows)
+    tiles = (ends - begins + ROWS - 1) // ROWS
+    place = row_tile - (tl.cumsum(tiles, 0) - tiles)
+    mine = (place >= 0) & (place < tiles)
+    first = tl.sum(tl.where(mine, begins + place * ROWS, 0))
+    return tl.sum(tl.where(mine, slots, 0)), first.to(tl.int64), tl.sum(tl.where(mine, ends, 0))
+
+
+@triton.jit
+def locate(
+    work: Work, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SLOTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's split, group, first row, end of rows and first column. A spare program's rows end at 0."""
+    split = tl.program_id(0) // (work.row_tiles * work.column_tiles)
+    tile = tl.program_id(0) % (work.row_tiles * work.column_tiles)
+    top = tile // (BAND * work.column_tiles) * BAND
+    height = tl.minimum(work.row_tiles - top, BAND)
+    within = tile - top * work.column_tiles
+    row_tile = top + within % height
+    if work.offsets is None:
+        group, first_row, end_row = 0, row_tile.to(tl.int64) * ROWS, work.rows
+    else:
+        group, first_row, end_row = _find_group(work, row_tile, ROWS, SLOTS)
+    return split, group, first_row, end_row, (within // height).to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def store_results(
+    finish: Finish,
+    sums: tl.tensor,
+    split: tl.tensor,
+    group: tl.tensor,
+    rows: tl.tensor,
+    live_rows: tl.tensor,
+    columns: tl.tensor,
+    live_columns: tl.tensor,
+) -> None:
+    mask = live_rows[:, None] & live_columns[None, :]
+    if finish.row_scale is not None:
+        sums *= (row_values(finish.row_scale, 0, rows, live_rows) * finish.unit)[:, None]
+    if finish.column_scale is not None:
+        sums *= (row_values(finish.column_scale, group, columns, live_columns) * finish.unit)[None, :]
+    sums *= finish.alpha
+    if finish.bias is not None:
+        sums += (
+            widen(tl.load(addresses(finish.bias, 0, rows[:, None], columns[None, :]), mask, other=0.0)) * finish.beta
+        )
+    results = narrow(sums, finish.out.pointer.dtype.element_ty)
+    tl.store(addresses(finish.out, split, rows[:, None], columns[None, :]), results, mask)
+
+
+@triton.jit
+def has_nothing_to_sum(
+    work: Work,
+    finish: Finish,
+    group: tl.tensor,
+    end_row: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    """Whether a grouped program is spare, or lies past the last offset. There it stores the zeros."""
+    if group == work.groups:
+        mask = (rows < end_row)[:, None] & (columns < work.columns)[None, :]
+        zeros = narrow(tl.full(mask.shape, 0, tl.float32), finish.out.pointer.dtype.element_ty)
+        tl.store(addresses(finish.out, 0, rows[:, None], columns[None, :]), zeros, mask)
+    return (group == work.groups) | (end_row == 0)
+
+
+@triton.jit
+def sum_splits_kernel(
+    partial: Strided, finish: Finish, column_count: tl.tensor, splits: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Adds the splits in a fixed order. Atomics would make the result vary from run to run."""
+    tiles = (column_count + WIDTH - 1) // WIDTH
+    rows = (tl.program_id(0) // tiles).to(tl.int64) + tl.arange(0, 1)
+    columns = (tl.program_id(0) % tiles).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)
+    live = columns < column_count
+    sums = tl.full((1, WIDTH), 0, tl.float32)
+    for split in range(splits):
+        sums += tl.load(addresses(partial, split, rows[:, None], columns[None, :]), live[None, :], other=0.0)
+    store_results(finish, sums, 0, 0, rows, rows >= 0, columns, live)
+
+
+def finish_for(p: Product, out: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, unit: float) -> Finish:
+    scales = strided(row_scale), strided(column_scale)
+    return Finish(strided(out), *scales, strided(p.bias), unit, float(p.alpha), float(p.beta))
+
+
+def finish_sums(partial: Tensor, finish: Finish) -> None:
+    """Turns float32 sums, (splits, rows, columns), into results."""
+    splits, rows, columns = partial.shape
+    programs = rows * divide_up(columns, SUM_WIDTH)
+    launch(
+        sum_splits_kernel, programs, partial.device, strided(partial), finish, columns, loop_count(splits), SUM_WIDTH
+    )
+
+
+def run_tiles(
+    kernel: Any, tiling: Tiling, depth: int, offsets: Tensor | None, finish: Finish, *operands: Any, **constants: Any
+) -> None:
+    """Launches `kernel(work, finish, *operands, ROWS, COLUMNS, DEPTH, SLOTS, **constants)` over the result."""
+    out = finish.out.pointer
+    rows, columns = out.shape
+    steps = divide_up(depth, tiling.depth)
+    if offsets is None:
+        row_tiles, splits, groups, slots = (
+            divide_up(rows, tiling.rows),
+            max(min(tiling.splits, steps), 1),
+            (None,) * 3,
+            0,
+        )
+    else:
+        # Each group, and the rows after the last, may end in a tile that holds one row.
+        row_tiles = min(rows, (rows + (len(offsets) + 1) * (tiling.rows - 1)) // tiling.rows)
+        splits, groups, slots = 1, (offsets, offsets.stride(0), len(offsets)), 1 << len(offsets).bit_length()
+    column_tiles = divide_up(columns, tiling.columns)
+    work = Work(rows, columns, row_tiles, column_tiles, loop_count(divide_up(steps, splits)), *groups)
+    first = finish if splits == 1 else Finish(strided(out.new_empty((splits, rows, columns), dtype=torch.float32)))
+    constants.update(ROWS=tiling.rows, COLUMNS=tiling.columns, DEPTH=tiling.depth, SLOTS=slots)
+    constants.update(num_warps=tiling.warps, num_stages=tiling.stages)
+    launch(kernel, splits * row_tiles * column_tiles, out.device, work, first, *operands, **constants)
+    if splits > 1:
+        finish_sums(first.out.pointer, finish)

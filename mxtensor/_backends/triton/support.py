@@ -1,0 +1,51 @@
+"""Where Triton can run, and how a kernel is listed without importing it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module, metadata
+from typing import Any
+
+import torch
+
+from mxtensor._backends.interface import Problem
+
+OLDEST_TRITON = (3, 6)
+# torch's own builds bring Triton under several names.
+DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm", "triton-windows")
+
+
+@cache
+def triton_version() -> tuple[int, ...] | None:
+    for name in DISTRIBUTIONS:
+        try:
+            return tuple(map(int, metadata.version(name).split(".")[:2]))
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def declines(problem: Problem) -> str | None:
+    """What stops every Triton kernel."""
+    device = problem.device
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            return "the tensors are on the CPU, where Triton runs only under TRITON_INTERPRET=1"
+    elif device.type != "cuda":
+        return f"the tensors are on {device}"
+    elif device.arch.startswith("sm_") and device.capability < 80:
+        return f"it needs sm_80 or later, and the card is {device.arch}"
+    if torch.float64 in (problem.dtype, problem.out_dtype):
+        return "it sums in float32, and the operands are float64"
+    version = triton_version()
+    if version is None or version < OLDEST_TRITON:
+        return "it needs Triton 3.6 or later; run pip install -U triton"
+    return None
+
+
+def deferred(module: str, function: str) -> Callable[..., Any]:
+    """A function of one of this package's modules, which is imported at the first call."""
+    load = cache(lambda: getattr(import_module(f"{__package__}.{module}"), function))
+    return lambda *arguments: load()(*arguments)
