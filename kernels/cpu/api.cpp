@@ -59,5 +59,7 @@ MX_EXPORT Status mx_quantize(const void* cast) { return run(active->quantize, ca
 MX_EXPORT Status mx_dequantize(const void* cast) { return run(active->dequantize, cast); }
 MX_EXPORT Status mx_row_maxima(const void* rows) { return run(active->row_maxima, rows); }
 MX_EXPORT Status mx_product(const void* product) { return run(active->product, product); }
+MX_EXPORT Status mx_dual_cast(const void* cast) { return run(active->dual_cast, cast); }
+MX_EXPORT Status mx_outer_product(const void* product) { return run(active->outer_product, product); }
 
 }  // namespace mx

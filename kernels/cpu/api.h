@@ -9,7 +9,7 @@ namespace mx {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-constexpr Index ABI_VERSION = 1;
+constexpr Index ABI_VERSION = 2;
 
 enum class Type : Index {
   none,
@@ -77,6 +77,28 @@ struct Product {
   Dense out;
 };
 
+// Packs `dense` along its rows, down its columns, or both: an output with no data is left out.
+// With `offsets`, `dense` is one matrix whose rows are grouped, and the groups share `by_column`.
+struct DualCast {
+  Index threads, groups, rows, length;
+  const std::int32_t* offsets;
+  Index align;  // Each group's packed columns are padded to a multiple of this many values.
+  Rule rule;
+  Index square, hadamard;
+  const std::uint32_t* seeds;  // One for each output, or null to round to nearest.
+  Dense dense;
+  Packed by_row, by_column;
+};
+
+// out[g] = a_g @ b_g^T, where `a` and `b` are the `by_column` of two grouped casts.
+struct OuterProduct {
+  Index threads, groups, rows, columns;
+  const std::int32_t* offsets;
+  Index align;
+  Packed a, b;
+  Dense out;
+};
+
 // One instruction set's build of every kernel.
 struct Kernels {
   const char* name;
@@ -84,6 +106,8 @@ struct Kernels {
   void (*dequantize)(const Cast&);
   void (*row_maxima)(const RowMaxima&);
   void (*product)(const Product&);
+  void (*dual_cast)(const DualCast&);
+  void (*outer_product)(const OuterProduct&);
 };
 
 }  // namespace mx

@@ -1,6 +1,8 @@
 // Compiled once per instruction set, with MX_ISA naming it. Everything that the headers define has
 // internal linkage, so the linker cannot put one build's instructions in another's path.
 #include "casts.h"
+#include "dual_cast.h"
+#include "outer_product.h"
 #include "product.h"
 
 #define MX_JOIN(isa, suffix) isa##suffix
@@ -9,6 +11,6 @@
 namespace mx {
 
 extern const Kernels MX_TABLE(MX_ISA);
-const Kernels MX_TABLE(MX_ISA) = {ISA_NAME, quantize, dequantize, row_maxima, product};
+const Kernels MX_TABLE(MX_ISA) = {ISA_NAME, quantize, dequantize, row_maxima, product, dual_cast, outer_product};
 
 }  // namespace mx

@@ -18,7 +18,7 @@ from torch import Tensor
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, SCALE_RULES
 from mxtensor._layouts import Packed
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 LIBRARY = "libmxtensor_core.so"
 
 TYPE_CODES: dict[object, int] = {key: code for code, key in enumerate((None, *FLOAT_DTYPES, *FORMATS))}
@@ -28,6 +28,8 @@ DENSE, PACKED = "5q", "10q"
 CAST = struct.Struct(f"5q{DENSE}{PACKED}")
 ROW_MAXIMA = struct.Struct(f"4q{DENSE}q")
 PRODUCT = struct.Struct(f"7q2dq{DENSE}{PACKED}{PACKED}{DENSE}{DENSE}")
+DUAL_CAST = struct.Struct(f"10q{DENSE}{PACKED}{PACKED}")
+OUTER_PRODUCT = struct.Struct(f"6q{PACKED}{PACKED}{DENSE}")
 NO_DENSE, NO_PACKED = (0,) * 5, (0,) * 10
 
 Fields = tuple[int, ...]

@@ -1,0 +1,194 @@
+"""The differentiable products. Each quantizes inside, so that parameters stay ordinary tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor._backends.reference import global_scale_for
+from mxtensor._formats import FORMATS
+from mxtensor._layouts import CANONICAL, Packed
+from mxtensor._ops import casts
+from mxtensor._ops.product import product
+from mxtensor.training._operands import cast, matrix_maxima, multiply, multiply_columns, multiply_plainly
+from mxtensor.training._recipe import Recipe
+
+Operand = Tensor | Packed | None
+Gradients = tuple[Tensor | None, ...]
+
+
+def _save(ctx: Any, *operands: Operand) -> None:
+    """Packed parts go through `save_for_backward` too, where checkpointing and offloading find them."""
+    tensors: list[Tensor | None] = []
+    for operand in operands:
+        is_packed = isinstance(operand, Packed)
+        tensors += [operand.data, operand.scale, operand.global_scale] if is_packed else [operand, None, None]  # type: ignore[list-item, union-attr]
+    ctx.save_for_backward(*tensors)
+    ctx.packings = [(each.format.name, each.length) if isinstance(each, Packed) else None for each in operands]
+
+
+def _restore(ctx: Any) -> list[Any]:
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError("a quantized product has no second derivative; leave out create_graph, or exclude the layer")
+    tensors, operands = ctx.saved_tensors, []
+    for index, packing in enumerate(ctx.packings):
+        data, scale, global_scale = tensors[3 * index : 3 * index + 3]
+        operands.append(data if packing is None else Packed(data, scale, global_scale, FORMATS[packing[0]], packing[1]))
+    return operands
+
+
+def _describe_layer(ctx: Any, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> None:
+    ctx.recipe, ctx.weight_dtype, ctx.bias_dtype = recipe, weight.dtype, None if bias is None else bias.dtype
+    ctx.weight_is_transposed = weight.stride(-1) != 1
+
+
+def _weight_gradient(ctx: Any, grad: Any, x: Any, offsets: Tensor | None) -> Tensor:
+    """`grad.T @ x`, laid out as the weight is, which spares autograd a copy."""
+    left, right = (x, grad) if ctx.weight_is_transposed else (grad, x)
+    if isinstance(x, Packed):
+        result = multiply_columns(left, right, offsets, ctx.weight_dtype)
+    else:
+        result = multiply_plainly(left.t(), right, offsets).to(ctx.weight_dtype)
+    return result.transpose(-2, -1) if ctx.weight_is_transposed else result
+
+
+def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:
+    return grad.sum(0, dtype=torch.float32).to(ctx.bias_dtype) if ctx.needs_input_grad[2] else None
+
+
+def _quantized_products(recipe: Recipe, wanted: tuple[bool, bool]) -> tuple[bool, bool, bool]:
+    """Whether the output, and the gradient of each operand, is both wanted and quantized."""
+    kept = recipe.high_precision
+    return "output" not in kept, wanted[0] and "input_gradient" not in kept, wanted[1] and "weight_gradient" not in kept
+
+
+class Layer(torch.autograd.Function):
+    """`x @ weight.T + bias`. With `offsets` the rows of `x` are grouped and `weight` is a stack.
+
+    `wanted` says which of the two will need a gradient; `needs_input_grad` is blind to `no_grad`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor | None,
+        maximum: Tensor | None,
+        recipe: Recipe,
+        wanted: tuple[bool, bool],
+    ) -> Tensor:
+        _describe_layer(ctx, weight, bias, recipe)
+        output, to_input, to_weight = ctx.quantized = _quantized_products(recipe, wanted)
+        x_rows, x_columns = cast(x, recipe, output, to_weight, offsets, hadamard=bool(recipe.hadamard))
+        hold_columns = to_input and not recipe.recast_weights
+        weight_rows, weight_columns = cast(weight, recipe, output, hold_columns, is_weight=True, maximum=maximum)
+        saved_x = x_columns if to_weight else x if wanted[1] else None
+        _save(ctx, saved_x, weight_columns if hold_columns else weight if wanted[0] else None, offsets, maximum)
+        if output:
+            return multiply(x_rows, weight_rows, offsets, x.dtype, bias)
+        return multiply_plainly(x, weight.transpose(-2, -1), offsets, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, weight, offsets, maximum = _restore(ctx)
+        recipe, (_, to_input, to_weight) = ctx.recipe, ctx.quantized
+        rows, columns = cast(grad, recipe, to_input, to_weight, offsets, is_gradient=True, hadamard=recipe.hadamard)
+        grad_x = grad_weight = None
+        if to_input:
+            if recipe.recast_weights:
+                weight = cast(weight, recipe, False, True, is_weight=True, maximum=maximum)[1]
+            grad_x = multiply(rows, weight, offsets, grad.dtype)
+        elif weight is not None:
+            grad_x = multiply_plainly(grad, weight, offsets)
+        if x is not None:
+            grad_weight = _weight_gradient(ctx, columns if to_weight else grad, x, offsets)
+        return grad_x, grad_weight, _bias_gradient(ctx, grad), None, None, None, None
+
+
+def _pack_as_converted(weight: Tensor, recipe: Recipe, maximum: Tensor | None) -> Packed:
+    format, global_scale = FORMATS[recipe.format], None
+    if format.has_global_scale:
+        maximum = matrix_maxima(casts.row_maxima(weight)) if maximum is None else maximum
+        global_scale = global_scale_for(maximum).expand(*weight.shape[:-1], 1)
+    return casts.pack(weight, format, format.default_rule, global_scale)
+
+
+def _times_packed(
+    x: Tensor, weight: Packed, bias: Tensor | None, offsets: Tensor | None, x_format: str | None, across: bool
+) -> Tensor:
+    return product(
+        *(x, None, None, weight.data, weight.scale, weight.global_scale, bias, offsets),
+        *(x_format, weight.format.name, CANONICAL, weight.length, across, x.dtype, 1.0, 1.0),
+    )
+
+
+class QuantizationAwareLayer(torch.autograd.Function):
+    """`Layer` with a converted model's forward pass, whose roundings have a derivative of one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        offsets: Tensor | None,
+        maximum: Tensor | None,
+        recipe: Recipe,
+        wanted: tuple[bool, bool],
+    ) -> Tensor:
+        _describe_layer(ctx, weight, bias, recipe)
+        packed = _pack_as_converted(weight, recipe, maximum)
+        saved_x: Operand = x if wanted[1] else None
+        if wanted[1] and recipe.activations is not None:
+            format = FORMATS[recipe.activations]
+            global_scale = global_scale_for(casts.row_maxima(x)) if format.has_global_scale else None
+            saved_x = casts.pack(x, format, format.default_rule, global_scale)
+        _save(ctx, saved_x, None if not wanted[0] else weight if recipe.recast_weights else packed, offsets, maximum)
+        return _times_packed(x, packed, bias, offsets, recipe.activations, across=False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, weight, offsets, maximum = _restore(ctx)
+        grad_x = grad_weight = None
+        if weight is not None:
+            packed = _pack_as_converted(weight, ctx.recipe, maximum) if ctx.recipe.recast_weights else weight
+            grad_x = _times_packed(grad, packed, None, offsets, None, across=True)
+        if x is not None:
+            x = casts.unpack(x, grad.dtype) if isinstance(x, Packed) else x
+            grad_weight = _weight_gradient(ctx, grad, x, offsets)
+        return grad_x, grad_weight, _bias_gradient(ctx, grad), None, None, None, None
+
+
+class OuterProducts(torch.autograd.Function):
+    """`a.T @ b` for each group of their rows. Neither is a weight, so blocks are plain and nothing is rotated."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, offsets: Tensor, recipe: Recipe, wanted: tuple[bool, bool]) -> Tensor:
+        ctx.recipe, ctx.b_dtype = recipe, b.dtype
+        output, to_a, to_b = ctx.quantized = _quantized_products(recipe, wanted)
+        a_rows, a_columns = cast(a, recipe, to_b, output, offsets)
+        b_rows, b_columns = cast(b, recipe, to_a, output, offsets)
+        _save(ctx, a_rows if to_b else a if wanted[1] else None, b_rows if to_a else b if wanted[0] else None, offsets)
+        if output:
+            return multiply_columns(a_columns, b_columns, offsets, a.dtype)
+        return multiply_plainly(a.t(), b, offsets)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        a, b, offsets = _restore(ctx)
+        _, to_a, to_b = ctx.quantized
+        rows, columns = cast(grad, ctx.recipe, to_a, to_b, is_gradient=True)
+        grad_a = grad_b = None
+        if to_a:
+            grad_a = multiply(b, rows, offsets, grad.dtype)
+        elif b is not None:
+            grad_a = multiply_plainly(b.to(grad.dtype), grad.transpose(-2, -1), offsets)
+        if to_b:
+            grad_b = multiply(a, columns, offsets, ctx.b_dtype)
+        elif a is not None:
+            grad_b = multiply_plainly(a, grad, offsets).to(ctx.b_dtype)
+        return grad_a, grad_b, None, None, None

@@ -1,0 +1,153 @@
+"""`convert` and `undo`. Both change only a module's `forward`, never its class or its parameters."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+
+from torch import nn
+
+from mxtensor._formats import Format
+from mxtensor._inference.choice import Filter, skip_reasons
+from mxtensor._inference.report import format_table
+from mxtensor._inference.weights import Role, Use, Weight, find_weights, fused_group
+from mxtensor.training._intercept import Target, converted_forward
+from mxtensor.training._recipe import Recipe, as_recipe, format_of
+
+
+@dataclass(repr=False)
+class Report:
+    """The shape of each converted weight, and the reason for each skipped one, by name."""
+
+    recipe: Recipe
+    converted: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        alike: dict[tuple[str, tuple[int, ...]], list[str]] = {}
+        for name, shape in self.converted.items():
+            alike.setdefault((re.sub(r"(?<=\.)\d+(?=\.)", "*", name), shape), []).append(name)
+        rows: list[Sequence[str]] = [("converted", "count", "shape")]
+        for (pattern, shape), names in alike.items():
+            rows.append((pattern if len(names) > 1 else names[0], str(len(names)), "x".join(map(str, shape))))
+        tables = [format_table(table) for table in (rows, [("skipped", "reason"), *self.skipped.items()]) if table[1:]]
+        summary = f"{len(self.converted)} weights train with {self.recipe}, {len(self.skipped)} skipped"
+        return "\n\n".join([*tables, summary])
+
+
+def convert(
+    model: nn.Module, recipe: str | Format | Recipe = "mxfp8", include: Filter = None, exclude: Filter = None
+) -> Report:
+    """Makes the model's products with its weights follow `recipe`, in place, and reports on each weight.
+
+    By default it takes linear layers and experts. `include` replaces that choice and `exclude` narrows it.
+    Converting again changes the recipe of the weights that it takes, and leaves the others as they are.
+    """
+    _check_model(model)
+    report = Report(as_recipe(recipe))
+    weights = [_with_own_experts(weight) for weight in find_weights(model)]
+    report.skipped = skip_reasons(weights, include, exclude)
+    chosen: list[tuple[Weight, list[Use]]] = []
+    attention_outputs = {id(each.out_proj) for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
+    for weight in weights:
+        if weight.name in report.skipped:
+            continue
+        obstacles = [_obstacle(use, attention_outputs) for use in weight.uses]
+        uses = [use for use, obstacle in zip(weight.uses, obstacles, strict=True) if obstacle is None]
+        if uses:
+            chosen.append((weight, uses))
+        else:
+            report.skipped[weight.name] = str(obstacles[0])
+    peers = _peers([weight for weight, _ in chosen], report.recipe)
+    for weight, uses in chosen:
+        for use in uses:
+            _install(use.module, Target(use.attribute, report.recipe, peers.get(weight.name, ())))
+        report.converted[weight.name] = tuple(weight.tensor.shape)
+    return report
+
+
+def undo(model: nn.Module) -> list[str]:
+    """Returns every converted layer of the model to unquantized products, and lists their weights."""
+    _check_model(model)
+    names = []
+    for path, module in model.named_modules():
+        targets, previous = _installed(module)
+        names += [f"{path}.{target.attribute}".removeprefix(".") for target in targets]
+        if targets and previous is None:
+            del module.forward
+        elif targets:
+            module.forward = previous  # type: ignore[assignment]
+    return names
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, not {type(model).__name__}; for tensors use mxtensor.training.linear")
+
+
+def _installed(module: nn.Module) -> tuple[tuple[Target, ...], object]:
+    """The module's converted weights, and any `forward` that someone else had set on the instance."""
+    forward = vars(module).get("forward")
+    if isinstance(forward, partial) and forward.func is converted_forward:
+        return forward.args[1], forward.args[2]
+    return (), forward
+
+
+def _install(module: nn.Module, target: Target) -> None:
+    # A partial, unlike a closure, survives deepcopy and pickling with its module.
+    targets, previous = _installed(module)
+    others = tuple(other for other in targets if other.attribute != target.attribute)
+    module.forward = partial(converted_forward, module, (*others, target), previous)  # type: ignore[arg-type]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _calls_grouped_mm(module: nn.Module) -> bool:
+    members = [member for base in type(module).__mro__ for member in vars(base).values()]
+    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return any("grouped_mm" in name for each in filter(inspect.isfunction, functions) for name in _names_in(each.__code__))
+
+
+def _with_own_experts(weight: Weight) -> Weight:
+    """A stack in a module that calls `grouped_mm` holds experts, whatever its name."""
+
+    def reviewed(use: Use) -> Use:
+        is_stack = use.role is Role.UNKNOWN and weight.tensor.dim() == 3 and "bias" not in use.attribute
+        return use._replace(role=Role.EXPERTS) if is_stack and _calls_grouped_mm(use.module) else use
+
+    return Weight(tuple(map(reviewed, weight.uses)))
+
+
+def _obstacle(use: Use, attention_outputs: set[int]) -> str | None:
+    module = use.module
+    if isinstance(module, nn.MultiheadAttention) or id(module) in attention_outputs:
+        return "nn.MultiheadAttention multiplies inside one torch function; build attention from nn.Linear"
+    if isinstance(module, nn.Embedding):
+        return "an embedding is looked up, not multiplied"
+    if type(module).forward in (nn.Module.forward, nn.ParameterList.forward, nn.ParameterDict.forward):
+        return f"{type(module).__name__} has no forward; call mxtensor.training.linear or grouped_mm where it is used"
+    return None
+
+
+def _peers(weights: Sequence[Weight], recipe: Recipe) -> dict[str, tuple[tuple[nn.Module, str], ...]]:
+    """The siblings with which `mxtensor.convert` would share each weight's global scale."""
+    if not recipe.quantization_aware or not format_of(recipe).has_global_scale:
+        return {}
+    groups: dict[str, list[Weight]] = {}
+    for weight in weights:
+        if weight.tensor.dim() == 2:
+            groups.setdefault(fused_group(weight.name), []).append(weight)
+    return {
+        weight.name: tuple((peer.uses[0].module, peer.uses[0].attribute) for peer in group if peer is not weight)
+        for group in groups.values()
+        for weight in group
+    }

@@ -1,0 +1,6 @@
+"""Training's kernels on each backend. Importing this package offers them to selection."""
+
+from mxtensor._backends.selection import register
+from mxtensor.training._kernels import cpu, reference
+
+register(*cpu.KERNELS, *reference.KERNELS)

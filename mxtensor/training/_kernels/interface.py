@@ -1,0 +1,84 @@
+"""What training's two kernels are handed.
+
+    dual_cast(DualCast) -> (row data, row scales, column data, column scales)
+    outer_product(OuterProduct) -> Tensor
+
+Packed columns are the canonical form of the transposed matrix. Where rows are grouped, blocks start
+afresh with each group: its codes follow the previous group's, padded with zeros to a multiple of
+`align` values, and its scales follow the previous group's scales. The room is sized for the worst
+offsets, so that nobody has to read them, and what is left over holds zeros.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import Format
+from mxtensor._layouts import Packed, empty_parts
+
+HADAMARD_SIZE = 16
+HADAMARD_SIGNS = 0x9D38  # Bit i negates input i. One vector serves all layers, as in NVIDIA's recipe.
+HADAMARD_GAIN = 4.0  # The most by which the orthonormal transform can raise the largest magnitude.
+
+Parts = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def grouped_room(format: Format, tokens: int, groups: int, align: int) -> tuple[int, int]:
+    """The bytes of codes, and of scales, in one grouped column. Its last block can always be read whole."""
+    values = (tokens + groups * (align - 1)) // align * align + format.block - align
+    return values * format.element.bits // 8, (tokens + groups * (format.block - 1)) // format.block
+
+
+class DualCast(NamedTuple):
+    """Packs a matrix or a stack `by_row`, `by_column`, or both. With `offsets`, a matrix's rows are grouped."""
+
+    x: Tensor
+    offsets: Tensor | None
+    row_global: Tensor | None  # NVFP4: float32 (..., rows, 1).
+    column_global: Tensor | None  # NVFP4: float32 (groups, 1, 1), with one group for a plain matrix.
+    seeds: Tensor | None  # int32 (2,), for rows and for columns. Without them, values round to nearest.
+    format: Format
+    rule: str
+    by_row: bool
+    by_column: bool
+    square: bool  # A square of blocks shares one scale, so that both outputs hold the same values.
+    hadamard: bool  # Columns are transformed, 16 values at a time, before they are packed.
+    align: int
+
+    @property
+    def groups(self) -> int:
+        if self.offsets is not None:
+            return self.offsets.shape[0]
+        return self.x.shape[0] if self.x.dim() == 3 else 1
+
+    def empty_outputs(self) -> Parts:
+        """An output that is not wanted has no rows."""
+        x, format = self.x, self.format
+        *stack, rows, length = x.shape
+        by_row = empty_parts(format, (*stack, rows if self.by_row else 0), length, x.device)
+        columns = length if self.by_column else 0
+        if self.offsets is None:
+            return *by_row, *empty_parts(format, (*stack, columns), rows, x.device)
+        data, scales = grouped_room(format, rows, self.groups, self.align)
+        return *by_row, x.new_empty((columns, data), dtype=torch.uint8), x.new_empty((columns, scales), dtype=torch.uint8)
+
+
+class OuterProduct(NamedTuple):
+    """`a_g @ b_g.T` for each group of two matrices' packed columns, as (groups, len(a), len(b)).
+
+    Each operand's `length` counts all tokens, and its global scale is (groups, 1, 1). Offsets are
+    checked only on the CPU, so a GPU kernel must stay inside its tensors whatever they hold.
+    """
+
+    a: Packed
+    b: Packed
+    offsets: Tensor
+    align: int
+    out_dtype: torch.dtype
+
+    def empty_output(self) -> Tensor:
+        shape = (self.offsets.shape[0], self.a.data.shape[0], self.b.data.shape[0])
+        return self.a.data.new_empty(shape, dtype=self.out_dtype)

@@ -1,0 +1,153 @@
+"""Training's numerics in plain PyTorch. Every other backend gives these bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxtensor._backends import reference
+from mxtensor._backends.interface import Kernel
+from mxtensor._formats import Element, Format
+from mxtensor._layouts import Packed, block_count, pack_codes, round_up, row_bytes
+from mxtensor.training._kernels.interface import (
+    HADAMARD_GAIN,
+    HADAMARD_SIGNS,
+    HADAMARD_SIZE,
+    DualCast,
+    OuterProduct,
+    Parts,
+)
+
+WORD = 0xFFFFFFFF
+
+
+def scramble(words: Tensor) -> Tensor:
+    """MurmurHash3's finalizer, on 32-bit words held in int64."""
+    words = words & WORD
+    words = (words ^ words >> 16) * (0x85EBCA6B - 2**32) & WORD
+    words = (words ^ words >> 13) * (0xC2B2AE35 - 2**32) & WORD
+    return words ^ words >> 16
+
+
+def noise(seed: Tensor, first_row: int, rows: int, columns: int) -> Tensor:
+    """24 random bits for each value. They depend on its place alone, so any tiling gives the same."""
+    keys = scramble(seed.long() + torch.arange(first_row, first_row + rows, device=seed.device))
+    return (scramble(keys[:, None] ^ torch.arange(columns, device=seed.device)) >> 8).int()
+
+
+def encode_stochastically(values: Tensor, element: Element, noise: Tensor) -> Tensor:
+    magnitude = values.abs().clamp(max=element.max)
+    exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp(min=element.min_exponent)
+    per_fraction = ((127 + element.mantissa_bits + 24 - exponent) << 23).view(torch.float32)
+    steps = ((magnitude * per_fraction).int() + noise) >> 24
+    codes = steps + ((exponent - element.min_exponent) << element.mantissa_bits)
+    return (codes | values.signbit().int() << (element.bits - 1)).to(torch.uint8)
+
+
+def hadamard(values: Tensor) -> Tensor:
+    """The orthonormal transform of each 16 values along the last axis, in the order that fixes its rounding."""
+    signs = [(-1 if HADAMARD_SIGNS >> i & 1 else 1) / HADAMARD_GAIN for i in range(HADAMARD_SIZE)]
+    mixed = values.reshape(-1, HADAMARD_SIZE) * values.new_tensor(signs)
+    for distance in (1, 2, 4, 8):
+        low, high = mixed.reshape(-1, 2, distance).unbind(1)
+        mixed = torch.stack((low + high, low - high), 1)
+    return mixed.reshape(values.shape)
+
+
+def _pack(
+    cast: DualCast, values: Tensor, global_scale: Tensor | None, noise: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Packs a matrix whose rows are whole blocks."""
+    format, block = cast.format, cast.format.block
+    blocks = values.unflatten(-1, (values.shape[-1] // block, block))
+    maxima = blocks.abs().amax(-1)
+    if cast.square:
+        squares = F.pad(maxima, (0, 0, 0, -len(maxima) % block)).unflatten(0, (-1, block))
+        maxima = squares.amax(1).repeat_interleave(block, 0)[: len(maxima)]
+    finite = maxima.isfinite()
+    blocks, maxima = torch.where(finite[..., None], blocks, 0.0), torch.where(finite, maxima, 0.0)
+    if global_scale is None:
+        scale = reference.mx_scale_codes(maxima, format.element, cast.rule, dtype)
+        step = reference.decode(scale, format.scale.values)
+    else:
+        scale = reference.nvfp4_scale_codes(maxima, global_scale, cast.rule, dtype)
+        step = reference.decode(scale, format.scale.values) * global_scale
+    scaled = (blocks / step[..., None]).flatten(-2)
+    if noise is None:
+        codes = reference.encode(scaled, format.element)
+    else:
+        codes = encode_stochastically(scaled, format.element, noise)
+    return pack_codes(codes, format.element.bits), torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
+
+
+def _pack_rows(cast: DualCast, x: Tensor, first_row: int, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    values = F.pad(x.float(), (0, -x.shape[1] % cast.format.block))
+    bits = None if cast.seeds is None else noise(cast.seeds[0], first_row, *values.shape)
+    return _pack(cast, values, global_scale, bits, x.dtype)
+
+
+def _pack_columns(cast: DualCast, x: Tensor, first_row: int, group: int) -> tuple[Tensor, Tensor]:
+    values = F.pad(x.float().T, (0, -len(x) % cast.format.block))
+    bits = None if cast.seeds is None else noise(cast.seeds[1], first_row, values.shape[1], len(values)).T
+    global_scale = None if cast.column_global is None else cast.column_global[group]
+    if cast.hadamard:
+        return _pack(cast, hadamard(values), global_scale, bits, torch.float32)
+    return _pack(cast, values, global_scale, bits, x.dtype)
+
+
+def _stretches(offsets: Tensor, tokens: int, format: Format, align: int) -> Iterator[tuple[int, range, slice, slice]]:
+    """Each group that has tokens: its index and tokens, and where its codes and its scales lie in a column."""
+    byte = block = 0
+    for group, (begin, end) in enumerate(pairwise([0, *offsets.clamp(0, tokens).cummax(0).values.tolist()])):
+        size, blocks = round_up(end - begin, align) * format.element.bits // 8, block_count(format, end - begin)
+        if begin < end:
+            yield group, range(begin, end), slice(byte, byte + size), slice(block, block + blocks)
+        byte, block = byte + size, block + blocks
+
+
+def dual_cast(cast: DualCast) -> Parts:
+    outputs = cast.empty_outputs()
+    row_data, row_scale, data, scale = (part.zero_() for part in outputs)
+    x, rows = cast.x, cast.x.shape[-2]
+    if x.numel() == 0:
+        return outputs
+    for group, index in enumerate(range(len(x)) if x.dim() == 3 else [...]):
+        if cast.by_row:
+            global_scale = None if cast.row_global is None else cast.row_global[index]
+            row_data[index], row_scale[index] = _pack_rows(cast, x[index], group * rows, global_scale)
+        if cast.by_column and cast.offsets is None:
+            data[index], scale[index] = _pack_columns(cast, x[index], group * rows, group)
+    if cast.by_column and cast.offsets is not None:
+        for group, tokens, codes, scales in _stretches(cast.offsets, rows, cast.format, cast.align):
+            packed, scale[:, scales] = _pack_columns(cast, x[tokens.start : tokens.stop], tokens.start, group)
+            data[:, codes] = packed[:, : codes.stop - codes.start]
+    return outputs
+
+
+def group_values(columns: Packed, offsets: Tensor, align: int) -> dict[int, Tensor]:
+    """The float32 values of each group that has tokens, padded to a multiple of 16."""
+    format, values = columns.format, {}
+    for group, tokens, codes, scales in _stretches(offsets, columns.length, format, align):
+        data = columns.data[:, codes.start : codes.start + row_bytes(format, len(tokens))]
+        global_scale = None if columns.global_scale is None else columns.global_scale[group]
+        packed = Packed(data, columns.scale[:, scales], global_scale, format, round_up(len(tokens), HADAMARD_SIZE))
+        values[group] = reference.dequantize(packed, torch.float32)
+    return values
+
+
+def outer_product(p: OuterProduct) -> Tensor:
+    out = p.empty_output().zero_()
+    left, right = group_values(p.a, p.offsets, p.align), group_values(p.b, p.offsets, p.align)
+    with torch.autocast(out.device.type, enabled=False):
+        for group in left:
+            out[group] = left[group] @ right[group].T
+    return out
+
+
+KERNELS = tuple(
+    Kernel(f"reference.{run.__name__}", run.__name__, lambda problem: None, run) for run in (dual_cast, outer_product)
+)

@@ -1,0 +1,111 @@
+"""Casts operands as a recipe says, and multiplies them, packed or not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxtensor._backends.reference import global_scale_for
+from mxtensor._formats import Format
+from mxtensor._layouts import CANONICAL, Packed, round_up
+from mxtensor._ops import casts
+from mxtensor._ops.product import product
+from mxtensor.training import _ops
+from mxtensor.training._kernels.interface import HADAMARD_GAIN, HADAMARD_SIZE
+from mxtensor.training._recipe import Recipe, format_of
+
+
+def group_alignment(format: Format, device: torch.device) -> int:
+    """Half a block wastes less memory, but the vendor's grouped kernel, on sm_100, needs whole ones."""
+    has_vendor_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 10
+    return format.block if has_vendor_kernel else HADAMARD_SIZE
+
+
+def matrix_maxima(row_maxima: Tensor) -> Tensor:
+    return F.pad(row_maxima, (0, 0, 0, 1)).amax(-2, keepdim=True)
+
+
+def _group_maxima(row_maxima: Tensor, offsets: Tensor | None) -> Tensor:
+    """(groups, 1, 1). Rows past the last offset fall into a spare group, which is dropped."""
+    if offsets is None:
+        return matrix_maxima(row_maxima).reshape(-1, 1, 1)
+    rows = torch.arange(row_maxima.shape[0], dtype=offsets.dtype, device=offsets.device)
+    groups = torch.searchsorted(offsets.contiguous(), rows, right=True)
+    maxima = row_maxima.new_zeros(offsets.shape[0] + 1).scatter_reduce(0, groups, row_maxima[:, 0], "amax")
+    return maxima[:-1, None, None]
+
+
+def cast(
+    x: Tensor,
+    recipe: Recipe,
+    by_row: bool,
+    by_column: bool,
+    offsets: Tensor | None = None,
+    *,
+    is_gradient: bool = False,
+    is_weight: bool = False,
+    hadamard: bool = False,
+    maximum: Tensor | None = None,
+) -> tuple[Any, Any]:
+    """`x` and its transpose, packed in one pass; None for the one that is not wanted.
+
+    NVFP4's global scale is one for each weight matrix, from `maximum` if that is given. Other operands take
+    one a row and, down their columns, one a group, so that no token or expert depends on another.
+    """
+    if not by_row and not by_column:
+        return None, None
+    format, rule = format_of(recipe, is_gradient), recipe.scale_rule
+    offsets, hadamard = offsets if by_column else None, hadamard and by_column
+    row_global = column_global = seeds = None
+    if format.has_global_scale and is_weight:
+        shared = global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
+        shared = shared.expand(*x.shape[:-2], 1, 1)
+        row_global, column_global = shared.expand(*x.shape[:-1], 1), shared.reshape(-1, 1, 1)
+    elif format.has_global_scale:
+        maxima = casts.row_maxima(x)
+        row_global = global_scale_for(maxima) if by_row else None
+        if by_column:
+            column_global = global_scale_for(_group_maxima(maxima, offsets)) * (HADAMARD_GAIN if hadamard else 1.0)
+    if is_gradient and recipe.stochastic_rounding:
+        rule, seeds = "rceil", torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
+    square, align = is_weight and bool(recipe.square_blocks), group_alignment(format, x.device)
+    parts = _ops.dual_cast(
+        x, offsets, row_global, column_global, seeds, format.name, rule, by_row, by_column, square, hadamard, align
+    )
+    tokens = x.shape[-2]
+    if offsets is None:
+        tokens = round_up(tokens, HADAMARD_SIZE) if hadamard else tokens
+        if column_global is not None:
+            column_global = column_global.reshape(*x.shape[:-2], 1, 1).expand(*x.shape[:-2], x.shape[-1], 1)
+    rows = Packed(parts[0], parts[1], row_global, format, x.shape[-1]) if by_row else None
+    return rows, Packed(parts[2], parts[3], column_global, format, tokens) if by_column else None
+
+
+def multiply(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """`a @ b.T`, where `offsets` group the rows of `a` and `b` is a stack."""
+    return product(
+        *(a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, bias, offsets),
+        *(a.format.name, b.format.name, CANONICAL, b.length, False, dtype, 1.0, 1.0),
+    )
+
+
+def multiply_columns(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`a @ b.T`, where `offsets` group the contraction and the result is a stack."""
+    if offsets is None:
+        return multiply(a, b, None, dtype)
+    return _ops.outer_product(
+        *(a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, offsets),
+        *(a.format.name, b.format.name, a.length, group_alignment(a.format, offsets.device), dtype),
+    )
+
+
+def multiply_plainly(a: Tensor, b: Tensor, offsets: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    """`a @ b` without quantization, in the dtype of `a`."""
+    b = b.to(a.dtype)
+    if offsets is not None:
+        return _ops.plain_product(a, b, offsets)
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.mm(a, b) if bias is None else torch.addmm(bias.to(a.dtype), a, b)

@@ -1,0 +1,153 @@
+"""Training's operators. `_kernels.interface` gives the meaning of the first two."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor._backends.interface import Problem, describe_device
+from mxtensor._backends.selection import select
+from mxtensor._formats import SCALE_RULES, Format
+from mxtensor._layouts import Packed
+from mxtensor._ops import library
+from mxtensor._ops.library import check_part, contiguous_rows, signature
+from mxtensor._ops.product import check_offsets
+from mxtensor.training._kernels.interface import HADAMARD_SIZE, DualCast, OuterProduct, Parts, grouped_room
+from mxtensor.training._recipe import training_format
+
+
+def check_offsets_shape(offsets: Tensor, groups: int | None = None) -> None:
+    if offsets.dtype != torch.int32 or offsets.dim() != 1 or (groups is not None and offsets.shape[0] != groups):
+        raise RuntimeError(
+            f"offs must be int32 with one end offset for each {'group' if groups is None else f'of the {groups} groups'}"
+            f", but is {offsets.dtype} of shape {tuple(offsets.shape)}; use counts.cumsum(0, dtype=torch.int32)"
+        )
+
+
+def _check_grouping(offsets: Tensor, format: Format, align: int) -> None:
+    check_offsets_shape(offsets)
+    if align not in (HADAMARD_SIZE, format.block):
+        raise ValueError(f"{format} groups are aligned to {HADAMARD_SIZE} values or to a block, not to {align}")
+
+
+def _check_column_global(format: Format, global_scale: Tensor | None, groups: int) -> None:
+    library.check_global_scale(format, signature(global_scale), (groups, 1))
+
+
+def _checked_cast(*arguments: Any) -> DualCast:
+    cast = DualCast(*arguments[:5], training_format(arguments[5]), *arguments[6:])  # type: ignore[call-arg]
+    x, format = cast.x, cast.format
+    library.check_float(x.dtype, "an operand of a quantized product")
+    library.check_devices(*map(signature, arguments[:5]))
+    if x.dim() not in ((2, 3) if cast.offsets is None else (2,)):
+        raise ValueError(f"a dual cast takes a matrix, or without offsets a stack; got shape {tuple(x.shape)}")
+    if cast.rule not in SCALE_RULES[:4]:
+        raise ValueError(f"a dual cast has no scale rule {cast.rule!r}; choose from {', '.join(SCALE_RULES[:4])}")
+    if cast.square and (cast.hadamard or cast.offsets is not None):
+        raise ValueError("square blocks are for weights, which take neither offsets nor the Hadamard transform")
+    if cast.by_row:
+        library.check_global_scale(format, signature(cast.row_global), x.shape[:-1])
+    if cast.by_column:
+        _check_column_global(format, cast.column_global, cast.groups)
+    if cast.seeds is not None:
+        check_part("the seeds", signature(cast.seeds), (2,), torch.int32)
+        cast = cast._replace(seeds=cast.seeds.contiguous())
+    if cast.offsets is None:
+        return cast._replace(align=format.block)
+    _check_grouping(cast.offsets, format, cast.align)
+    return cast._replace(offsets=cast.offsets.contiguous())
+
+
+def _dual_cast(*arguments: Any) -> Parts:
+    cast = _checked_cast(*arguments)
+    x, groups = cast.x, None
+    if cast.offsets is not None:
+        check_offsets(cast.offsets, x.shape[0])
+        groups = cast.groups
+    sizes = math.prod(x.shape[:-1]), x.shape[-1]
+    problem = Problem("dual_cast", describe_device(x.device), cast.format, x.dtype, *sizes, rule=cast.rule, groups=groups)
+    return select(problem).run(cast)
+
+
+def _checked_outer(*arguments: Any) -> OuterProduct:
+    offsets, a_format, b_format, tokens, align, out_dtype = arguments[6:]
+    library.check_devices(*map(signature, arguments[:7]))
+    library.check_float(out_dtype, "a product's result")
+    operands = []
+    for (data, scale, global_scale), name in ((arguments[:3], a_format), (arguments[3:6], b_format)):
+        format = training_format(name)
+        _check_grouping(offsets, format, align)
+        for part, size in zip((data, scale), grouped_room(format, tokens, offsets.shape[0], align), strict=True):
+            check_part(f"a part of {format} columns", signature(part), (data.shape[0], size), torch.uint8)
+        _check_column_global(format, global_scale, offsets.shape[0])
+        operands.append(Packed(contiguous_rows(data), contiguous_rows(scale), global_scale, format, tokens))
+    a, b = operands
+    if a.format.block != b.format.block:
+        raise ValueError(f"{a.format} and {b.format} have different block sizes, so their groups do not line up")
+    return OuterProduct(a, b, offsets.contiguous(), align, out_dtype)
+
+
+def _outer_product(*arguments: Any) -> Tensor:
+    p = _checked_outer(*arguments)
+    check_offsets(p.offsets, p.a.length)
+    problem = Problem(
+        *("outer_product", describe_device(p.offsets.device), p.b.format, None, len(p.a.data), p.a.length),
+        columns=len(p.b.data),
+        out_dtype=p.out_dtype,
+        a_format=p.a.format,
+        groups=len(p.offsets),
+    )
+    return select(problem).run(p)
+
+
+def _empty_plain_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[-1]) if b.dim() == 3 else (offsets.shape[0], a.shape[0], b.shape[1]))
+
+
+def _suits_torch(operand: Tensor) -> bool:
+    """Whether torch's own grouped kernel reads it, which asks for rows or columns that are 16-byte aligned."""
+    strides = sorted(operand.stride())
+    aligned = strides[0] == 1 and all(stride % 8 == 0 for stride in strides[1:]) and operand.data_ptr() % 16 == 0
+    return aligned and operand.dtype == torch.bfloat16 and min(operand.shape) > 1
+
+
+def _plain_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """`F.grouped_mm` of a matrix and a stack or a matrix, for any strides, with zeros where no token reaches."""
+    tokens = a.shape[0] if b.dim() == 3 else a.shape[1]
+    check_offsets(offsets, tokens)
+    tokens_are_rows = a.stride(1) == 1 if b.dim() == 3 else a.stride(0) == b.stride(1) == 1
+    if a.is_cuda and tokens_are_rows and len(offsets) and b.shape[-1] % 8 == 0 and _suits_torch(a) and _suits_torch(b):
+        out = torch._grouped_mm(a, b, offsets)
+        if b.dim() == 3:
+            return out.masked_fill_(torch.arange(tokens, device=a.device)[:, None] >= offsets[-1], 0)
+        return out.masked_fill_((offsets.diff(prepend=offsets.new_zeros(1)) == 0)[:, None, None], 0)
+    out, ends = _empty_plain_product(a, b, offsets), [0, *offsets.tolist()]
+    for group, (begin, end) in enumerate(pairwise(ends)):
+        if b.dim() == 3:
+            torch.mm(a[begin:end], b[group], out=out[begin:end])
+        else:
+            torch.mm(a[:, begin:end], b[begin:end], out=out[group])
+    if b.dim() == 3:
+        out[ends[-1] :] = 0
+    return out
+
+
+dual_cast = library.define(
+    "dual_cast(Tensor x, Tensor? offsets, Tensor? row_global, Tensor? column_global, Tensor? seeds, str format, "
+    "str rule, bool by_row, bool by_column, bool square, bool hadamard, int align) -> (Tensor, Tensor, Tensor, Tensor)",
+    _dual_cast,
+    lambda *arguments: _checked_cast(*arguments).empty_outputs(),
+)
+outer_product = library.define(
+    "outer_product(Tensor a, Tensor a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
+    "Tensor offsets, str a_format, str b_format, SymInt tokens, int align, ScalarType out_dtype) -> Tensor",
+    _outer_product,
+    lambda *arguments: _checked_outer(*arguments).empty_output(),
+)
+plain_product = library.define(
+    "plain_grouped_product(Tensor a, Tensor b, Tensor offsets) -> Tensor", _plain_product, _empty_plain_product
+)

@@ -1,0 +1,124 @@
+"""`linear` and `grouped_mm`: every spelling, reduced to tokens times weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import Format
+from mxtensor._ops import casts, library
+from mxtensor._ops.product import check_contraction
+from mxtensor._tensor import BlockScaledTensor
+from mxtensor.training import _sharded
+from mxtensor.training._autograd import Layer, OuterProducts, QuantizationAwareLayer
+from mxtensor.training._operands import matrix_maxima
+from mxtensor.training._ops import check_offsets_shape
+from mxtensor.training._recipe import Recipe, as_recipe, format_of
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
+    """`F.linear`, with the output and both gradients computed from operands quantized as `recipe` says."""
+    return linear_among(x, weight, bias, as_recipe(recipe), ())
+
+
+def linear_among(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, peers: Sequence[Tensor]) -> Tensor:
+    """`linear`, for a weight that shares its NVFP4 global scale with `peers`."""
+    _check_operands(x, weight)
+    if x.dim() == 0 or weight.dim() != 2:
+        raise RuntimeError(
+            f"linear takes (..., in) and (out, in), but got shapes {tuple(x.shape)} and {tuple(weight.shape)}; "
+            "for a stack of weights use grouped_mm"
+        )
+    check_contraction(x.shape, (weight.shape[1], weight.shape[0]))
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise RuntimeError(f"the bias must have shape ({weight.shape[0]},), one for each output, not {tuple(bias.shape)}")
+    return _layer(autocast(x), weight, bias, None, recipe, peers)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """Only tokens are narrowed: a weight is quantized from its own precision."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if device != "meta" and torch.is_autocast_enabled(device) else x
+
+
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
+    """`F.grouped_mm`, with the output and both gradients computed from operands quantized as `recipe` says.
+
+    Groups may have any size, zero included. Tokens past the last offset give zeros, and get a zero gradient.
+    """
+    recipe = as_recipe(recipe)
+    _check_operands(a, b)
+    dimensions = a.dim(), b.dim()
+    if a.dim() not in (2, 3) or b.dim() not in (2, 3):
+        raise RuntimeError(f"grouped_mm takes 2-D and 3-D operands, but got shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    if (offs is None) != (dimensions == (3, 3)):
+        raise RuntimeError("grouped_mm needs offs when an operand is 2-D, and takes none when both are 3-D")
+    check_contraction(a.shape, b.shape)
+    if offs is None:
+        return _batched(a, b, recipe)
+    if dimensions == (2, 3):
+        return _layer(a, b.transpose(1, 2), None, offs, recipe)
+    if dimensions == (3, 2):
+        return _layer(b.t(), a, None, offs, recipe).t().contiguous()
+    if recipe.quantization_aware:
+        raise ValueError("two 2-D operands hold no weight for a quantization_aware recipe; use recipe='mxfp8'")
+    _sharded.refuse(a, b)
+    check_offsets_shape(offs)
+    return OuterProducts.apply(a.t(), b, offs, recipe, _wanted(a, b))
+
+
+def _batched(a: Tensor, b: Tensor, recipe: Recipe) -> Tensor:
+    groups, rows, depth = a.shape
+    if b.shape[0] != groups:
+        raise RuntimeError(f"3-D operands need equally many groups, but got shapes {tuple(a.shape)} and {tuple(b.shape)}")
+    offsets = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
+    out = _layer(a.reshape(groups * rows, depth), b.transpose(1, 2), None, offsets, recipe)
+    return _unflatten(out, (groups, rows))
+
+
+def _check_operands(*operands: Tensor) -> None:
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            raise TypeError(f"a product takes tensors, not {type(operand).__name__}")
+        if isinstance(operand, BlockScaledTensor):
+            raise TypeError("training quantizes its own operands, but this one is packed; pass its .dequantize()")
+        library.check_float(operand.dtype, "an operand of a quantized product")
+
+
+def _wanted(a: Tensor, b: Tensor) -> tuple[bool, bool]:
+    tracking = torch.is_grad_enabled()
+    return tracking and a.requires_grad, tracking and b.requires_grad
+
+
+def _unflatten(out: Tensor, leading: Sequence[int]) -> Tensor:
+    return out if len(leading) == 1 else out.view(*leading, out.shape[-1])
+
+
+def _largest(weight: Tensor) -> Tensor:
+    """The largest finite magnitude of each whole matrix, wherever its shards are."""
+    if not _sharded.is_sharded(weight):
+        return matrix_maxima(casts.row_maxima(weight.detach()))
+    return _sharded.maximum_over_shards(_largest(weight.detach().to_local()), weight)  # type: ignore[attr-defined]
+
+
+def _layer(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: Recipe, peers: Sequence[Tensor] = ()
+) -> Tensor:
+    if offsets is not None:
+        check_offsets_shape(offsets, weight.shape[0])
+    is_sharded, maximum = _sharded.is_sharded(weight), None
+    if format_of(recipe).has_global_scale and (peers or is_sharded):
+        maximum = torch.stack([_largest(each).to(x.device) for each in (weight, *peers)]).amax(0)
+
+    def local(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
+        function = QuantizationAwareLayer if recipe.quantization_aware else Layer
+        rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return _unflatten(function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight)), x.shape[:-1])
+
+    if is_sharded:
+        return _sharded.run_on_shards(local, x, weight, bias, offsets)
+    _sharded.refuse(x)
+    return local(x, weight, bias, offsets)

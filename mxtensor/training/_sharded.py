@@ -1,0 +1,73 @@
+"""Runs a layer on the local shards of DTensors. It imports nothing distributed until it meets one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor | None) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def refuse(*operands: Tensor) -> None:
+    if any(is_sharded(operand) for operand in operands):
+        raise TypeError("a DTensor operand needs a DTensor weight to go with it; distribute that, or use .to_local()")
+
+
+def maximum_over_shards(local: Tensor, weight: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    placements = [Replicate() if placement.is_replicate() else Partial("max") for placement in weight.placements]
+    return DTensor.from_local(local, weight.device_mesh, placements, run_check=False).full_tensor()
+
+
+class Plan(NamedTuple):
+    """Placements along one dimension of the mesh."""
+
+    x: Any
+    x_gradient: Any
+    weight_gradient: Any
+    out: Any
+
+
+def _plan(x: Any, weight: Any, dimension: int) -> Plan:
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    held, given, last = weight.placements[dimension], x.placements[dimension], x.dim() - 1
+    if held.is_shard(weight.dim() - 2):
+        return Plan(Replicate(), Partial(), held, Shard(last))
+    if held.is_shard(weight.dim() - 1):
+        return Plan(Shard(last), Shard(last), held, Partial())
+    if not held.is_replicate():
+        raise ValueError(
+            f"a weight may be replicated, or sharded along its inputs or outputs, but this one is {held}; "
+            "for sharded experts, send tokens with mxtensor.training.dispatch and multiply by weight.to_local()"
+        )
+    if weight.dim() == 2 and given.is_shard() and not given.is_shard(last):
+        return Plan(given, given, Partial(), given)
+    return Plan(Replicate(), Replicate(), held, Replicate())
+
+
+def run_on_shards(layer: Callable[..., Tensor], x: Any, weight: Any, bias: Any, offsets: Any) -> Tensor:
+    """`layer(x, weight, bias, offsets)` as a DTensor. A plain `x` is taken to be the same on every rank."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = weight.device_mesh
+    if not is_sharded(x):
+        x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
+    plans = [_plan(x, weight, dimension) for dimension in range(mesh.ndim)]
+    local_x = x.redistribute(mesh, [plan.x for plan in plans])
+    local_x = local_x.to_local(grad_placements=[plan.x_gradient for plan in plans])
+    local_weight = weight.to_local(grad_placements=[plan.weight_gradient for plan in plans])
+    local = layer(local_x, local_weight, None, offsets.full_tensor() if is_sharded(offsets) else offsets)
+    shape = torch.Size((*x.shape[:-1], weight.shape[-2]))
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    placements = [plan.out for plan in plans]
+    out = DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=tuple(strides))
+    return out if bias is None else out + bias.to(out.dtype)
