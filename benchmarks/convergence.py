@@ -30,7 +30,9 @@ def excess(curves: Curves, recipe: str, point: int) -> list[float]:
 
 
 def print_table(curves: Curves) -> None:
-    print("| Recipe | Final loss by seed | Mean | Standard deviation | Above unquantized | By seed |\n" + "|---" * 6 + "|")
+    print(
+        "| Recipe | Final loss by seed | Mean | Standard deviation | Above unquantized | By seed |\n" + "|---" * 6 + "|"
+    )
     plain = statistics.mean(run[-1] for run in curves[BASELINE])
     for recipe, runs in curves.items():
         finals = [run[-1] for run in runs]
@@ -49,7 +51,9 @@ def plot(curves: Curves, steps: list[int], path: Path) -> None:
         for axes, points in ((losses, by_step), (gaps, [excess(curves, recipe, i) for i in range(len(steps))])):
             label = "unquantized" if recipe == BASELINE else recipe
             axes.plot(steps, list(map(statistics.mean, points)), color=f"C{index}", label=label)
-            axes.fill_between(steps, list(map(min, points)), list(map(max, points)), color=f"C{index}", alpha=0.25, lw=0)
+            axes.fill_between(
+                steps, list(map(min, points)), list(map(max, points)), color=f"C{index}", alpha=0.25, lw=0
+            )
     losses.legend(title="mean and range of seeds")
     figure.savefig(path, dpi=90)
 

@@ -111,7 +111,9 @@ class Trainer:
         free = ("text", "validation", "out", "device")
         self.settings = {name: value for name, value in vars(options).items() if name not in free}
         self.settings |= {"version": CHECKPOINT_VERSION, "ranks": RANKS}
-        self.settings["text"] = [zlib.crc32(bytes(part[:: 1 + len(part) // 2**20].tolist())) for part in (text, held_out)]
+        self.settings["text"] = [
+            zlib.crc32(bytes(part[:: 1 + len(part) // 2**20].tolist())) for part in (text, held_out)
+        ]
 
     def losses(self, text: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
         windows = text[starts[RANK::RANKS, None] + torch.arange(self.options.context + 1)]
@@ -223,7 +225,9 @@ def parse_options() -> tuple[argparse.Namespace, Tensor, Tensor]:
     if min(*(getattr(options, name) for name in sizes), options.every, options.validation_batches) < 1:
         parser.error("sizes and counts must be at least 1")
     if options.width % HEAD_WIDTH or options.batch % RANKS or options.experts < TOP_K:
-        parser.error(f"--width must divide by {HEAD_WIDTH}, --batch by the {RANKS} ranks, and --experts be {TOP_K} or more")
+        parser.error(
+            f"--width must divide by {HEAD_WIDTH}, --batch by the {RANKS} ranks, and --experts be {TOP_K} or more"
+        )
     try:
         text = options.text.read_bytes()
         cut = len(text) if options.validation else len(text) * 19 // 20

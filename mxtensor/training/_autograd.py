@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._backends.reference import global_scale_for
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import CANONICAL, Packed
 from mxtensor._ops import casts
 from mxtensor._ops.product import product
 from mxtensor.training._operands import cast, matrix_maxima, multiply, multiply_columns, multiply_plainly
+from mxtensor.training._ops import global_scale_for
 from mxtensor.training._recipe import Recipe
 
 Operand = Tensor | Packed | None

@@ -114,7 +114,9 @@ def _names_in(code: CodeType) -> Iterator[str]:
 def _calls_grouped_mm(module: nn.Module) -> bool:
     members = [member for base in type(module).__mro__ for member in vars(base).values()]
     functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
-    return any("grouped_mm" in name for each in filter(inspect.isfunction, functions) for name in _names_in(each.__code__))
+    return any(
+        "grouped_mm" in name for each in filter(inspect.isfunction, functions) for name in _names_in(each.__code__)
+    )
 
 
 def _with_own_experts(weight: Weight) -> Weight:

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mxtensor.training._ops import constant_when_compiled
 from mxtensor.training._products import autocast, grouped_mm, linear_among
 from mxtensor.training._recipe import Recipe
+from mxtensor.training._sharded import is_sharded
 
 
 class Target(NamedTuple):
@@ -32,6 +34,14 @@ VIEWS = frozenset(
 )
 
 
+@constant_when_compiled
+def _show_grouped_mm_to_modes() -> None:
+    """torch.compile offers a mode only the functions on its list, which lacks this one. Eager mode offers it."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().add(torch._grouped_mm)
+
+
 class Interceptor(TorchFunctionMode):
     """Follows weights through views and casts. Each handler returns None for a product that holds none."""
 
@@ -40,9 +50,10 @@ class Interceptor(TorchFunctionMode):
         self.followed = [(getattr(module, target.attribute), target) for target in targets]
         self.touched: list[str] = []  # Weights that some other operation read.
         self.reached: list[str] = []  # Weights that met a product.
-        for weight, target in list(self.followed):
-            if hasattr(weight, "device_mesh") and not torch.compiler.is_compiling():
-                self.followed.append((weight._local_tensor, target))  # to_local() is a view of this.
+        if torch.compiler.is_compiling():
+            _show_grouped_mm_to_modes()
+        else:  # A DTensor's to_local() is a view of its inner tensor.
+            self.followed += [(each._local_tensor, target) for each, target in self.followed if is_sharded(each)]
 
     def target_of(self, operand: object) -> Target | None:
         if isinstance(operand, Tensor):
@@ -88,7 +99,9 @@ def _batched(mode: Interceptor, a: Tensor, b: Tensor, autocasts: bool) -> Tensor
     if (target := mode.take(b)) is not None:
         return grouped_mm(tokens(a), b, None, target.recipe)
     if (target := mode.take(a)) is not None:
-        return grouped_mm(tokens(b).transpose(1, 2), a.transpose(1, 2), None, target.recipe).transpose(1, 2).contiguous()
+        return (
+            grouped_mm(tokens(b).transpose(1, 2), a.transpose(1, 2), None, target.recipe).transpose(1, 2).contiguous()
+        )
     return None
 
 

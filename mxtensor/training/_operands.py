@@ -8,20 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends.reference import global_scale_for
-from mxtensor._formats import Format
+from mxtensor._backends.interface import describe_device
+from mxtensor._formats import FORMATS
 from mxtensor._layouts import CANONICAL, Packed, round_up
 from mxtensor._ops import casts
 from mxtensor._ops.product import product
 from mxtensor.training import _ops
-from mxtensor.training._kernels.interface import HADAMARD_GAIN, HADAMARD_SIZE
+from mxtensor.training._kernels.interface import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
+from mxtensor.training._ops import constant_when_compiled
 from mxtensor.training._recipe import Recipe, format_of
 
 
-def group_alignment(format: Format, device: torch.device) -> int:
-    """Half a block wastes less memory, but the vendor's grouped kernel, on sm_100, needs whole ones."""
-    has_vendor_kernel = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 10
-    return format.block if has_vendor_kernel else HADAMARD_SIZE
+@constant_when_compiled
+def _alignment(format: str, device: torch.device) -> int:
+    return group_alignment(FORMATS[format], describe_device(device))
 
 
 def matrix_maxima(row_maxima: Tensor) -> Tensor:
@@ -61,17 +61,17 @@ def cast(
     offsets, hadamard = offsets if by_column else None, hadamard and by_column
     row_global = column_global = seeds = None
     if format.has_global_scale and is_weight:
-        shared = global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
+        shared = _ops.global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
         shared = shared.expand(*x.shape[:-2], 1, 1)
         row_global, column_global = shared.expand(*x.shape[:-1], 1), shared.reshape(-1, 1, 1)
     elif format.has_global_scale:
         maxima = casts.row_maxima(x)
-        row_global = global_scale_for(maxima) if by_row else None
+        row_global = _ops.global_scale_for(maxima) if by_row else None
         if by_column:
-            column_global = global_scale_for(_group_maxima(maxima, offsets)) * (HADAMARD_GAIN if hadamard else 1.0)
+            column_global = _ops.global_scale_for(_group_maxima(maxima, offsets)) * (HADAMARD_GAIN if hadamard else 1)
     if is_gradient and recipe.stochastic_rounding:
         rule, seeds = "rceil", torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
-    square, align = is_weight and bool(recipe.square_blocks), group_alignment(format, x.device)
+    square, align = is_weight and bool(recipe.square_blocks), _alignment(format.name, x.device)
     parts = _ops.dual_cast(
         x, offsets, row_global, column_global, seeds, format.name, rule, by_row, by_column, square, hadamard, align
     )
@@ -98,7 +98,7 @@ def multiply_columns(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.
         return multiply(a, b, None, dtype)
     return _ops.outer_product(
         *(a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, offsets),
-        *(a.format.name, b.format.name, a.length, group_alignment(a.format, offsets.device), dtype),
+        *(a.format.name, b.format.name, a.length, _alignment(a.format.name, offsets.device), dtype),
     )
 
 

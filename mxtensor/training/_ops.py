@@ -9,15 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor._backends import reference
 from mxtensor._backends.interface import Problem, describe_device
 from mxtensor._backends.selection import select
-from mxtensor._formats import SCALE_RULES, Format
+from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 from mxtensor._ops import library
 from mxtensor._ops.library import check_part, contiguous_rows, signature
 from mxtensor._ops.product import check_offsets
 from mxtensor.training._kernels.interface import HADAMARD_SIZE, DualCast, OuterProduct, Parts, grouped_room
-from mxtensor.training._recipe import training_format
+from mxtensor.training._recipe import TRAINING_RULES, training_format
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the compiler: it is run rather than traced."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def check_offsets_shape(offsets: Tensor, groups: int | None = None) -> None:
@@ -45,8 +52,8 @@ def _checked_cast(*arguments: Any) -> DualCast:
     library.check_devices(*map(signature, arguments[:5]))
     if x.dim() not in ((2, 3) if cast.offsets is None else (2,)):
         raise ValueError(f"a dual cast takes a matrix, or without offsets a stack; got shape {tuple(x.shape)}")
-    if cast.rule not in SCALE_RULES[:4]:
-        raise ValueError(f"a dual cast has no scale rule {cast.rule!r}; choose from {', '.join(SCALE_RULES[:4])}")
+    if cast.rule not in TRAINING_RULES:
+        raise ValueError(f"a dual cast has no scale rule {cast.rule!r}; choose from {', '.join(TRAINING_RULES)}")
     if cast.square and (cast.hadamard or cast.offsets is not None):
         raise ValueError("square blocks are for weights, which take neither offsets nor the Hadamard transform")
     if cast.by_row:
@@ -69,7 +76,8 @@ def _dual_cast(*arguments: Any) -> Parts:
         check_offsets(cast.offsets, x.shape[0])
         groups = cast.groups
     sizes = math.prod(x.shape[:-1]), x.shape[-1]
-    problem = Problem("dual_cast", describe_device(x.device), cast.format, x.dtype, *sizes, rule=cast.rule, groups=groups)
+    device = describe_device(x.device)
+    problem = Problem("dual_cast", device, cast.format, x.dtype, *sizes, rule=cast.rule, groups=groups)
     return select(problem).run(cast)
 
 
@@ -150,4 +158,10 @@ outer_product = library.define(
 )
 plain_product = library.define(
     "plain_grouped_product(Tensor a, Tensor b, Tensor offsets) -> Tensor", _plain_product, _empty_plain_product
+)
+# An operator, so that a compiler cannot turn its division into a multiplication and move a block's rounding.
+global_scale_for = library.define(
+    "global_scale_for(Tensor maxima) -> Tensor",
+    lambda maxima: reference.global_scale_for(maxima).contiguous(),
+    lambda maxima: maxima.new_empty(maxima.shape),
 )

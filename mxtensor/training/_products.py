@@ -34,7 +34,9 @@ def linear_among(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe,
         )
     check_contraction(x.shape, (weight.shape[1], weight.shape[0]))
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise RuntimeError(f"the bias must have shape ({weight.shape[0]},), one for each output, not {tuple(bias.shape)}")
+        raise RuntimeError(
+            f"the bias must have shape ({weight.shape[0]},), one for each output, not {tuple(bias.shape)}"
+        )
     return _layer(autocast(x), weight, bias, None, recipe, peers)
 
 
@@ -53,7 +55,9 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | F
     _check_operands(a, b)
     dimensions = a.dim(), b.dim()
     if a.dim() not in (2, 3) or b.dim() not in (2, 3):
-        raise RuntimeError(f"grouped_mm takes 2-D and 3-D operands, but got shapes {tuple(a.shape)} and {tuple(b.shape)}")
+        raise RuntimeError(
+            f"grouped_mm takes 2-D and 3-D operands, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
     if (offs is None) != (dimensions == (3, 3)):
         raise RuntimeError("grouped_mm needs offs when an operand is 2-D, and takes none when both are 3-D")
     check_contraction(a.shape, b.shape)
@@ -73,7 +77,9 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | F
 def _batched(a: Tensor, b: Tensor, recipe: Recipe) -> Tensor:
     groups, rows, depth = a.shape
     if b.shape[0] != groups:
-        raise RuntimeError(f"3-D operands need equally many groups, but got shapes {tuple(a.shape)} and {tuple(b.shape)}")
+        raise RuntimeError(
+            f"3-D operands need equally many groups, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
     offsets = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
     out = _layer(a.reshape(groups * rows, depth), b.transpose(1, 2), None, offsets, recipe)
     return _unflatten(out, (groups, rows))
@@ -116,7 +122,9 @@ def _layer(
     def local(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         function = QuantizationAwareLayer if recipe.quantization_aware else Layer
         rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        return _unflatten(function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight)), x.shape[:-1])
+        return _unflatten(
+            function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight)), x.shape[:-1]
+        )
 
     if is_sharded:
         return _sharded.run_on_shards(local, x, weight, bias, offsets)

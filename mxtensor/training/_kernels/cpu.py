@@ -25,10 +25,8 @@ def _column_fields(columns: Packed) -> core.Fields:
 def dual_cast(cast: DualCast) -> Parts:
     outputs = cast.empty_outputs()
     rows, length = cast.x.shape[-2:]
-    if cast.offsets is not None and 0 in (cast.groups, rows):  # Empty tensors have no address to give the core.
-        cast = cast._replace(offsets=None, by_column=False)
-        for part in outputs[2:]:
-            part.zero_()
+    if cast.offsets is not None and 0 in (cast.groups, rows):
+        cast = cast.without_groups(outputs)
     by_row = packed_fields(Packed(*outputs[:2], cast.row_global, cast.format, length))
     by_column = _column_fields(Packed(*outputs[2:], cast.column_global, cast.format, rows))
     arguments = core.DUAL_CAST.pack(

@@ -16,14 +16,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mxtensor._backends.interface import Device
+from mxtensor._backends.vendor.operands import is_sm100_family
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed, empty_parts
 
 HADAMARD_SIZE = 16
 HADAMARD_SIGNS = 0x9D38  # Bit i negates input i. One vector serves all layers, as in NVIDIA's recipe.
-HADAMARD_GAIN = 4.0  # The most by which the orthonormal transform can raise the largest magnitude.
+HADAMARD_GAIN = 4  # The most by which the orthonormal transform can raise the largest magnitude.
 
 Parts = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+def group_alignment(format: Format, device: Device) -> int:
+    """Half a block wastes less memory, but the vendor's grouped kernel needs whole ones."""
+    return format.block if is_sm100_family(device) else HADAMARD_SIZE
 
 
 def grouped_room(format: Format, tokens: int, groups: int, align: int) -> tuple[int, int]:
@@ -63,7 +70,17 @@ class DualCast(NamedTuple):
         if self.offsets is None:
             return *by_row, *empty_parts(format, (*stack, columns), rows, x.device)
         data, scales = grouped_room(format, rows, self.groups, self.align)
-        return *by_row, x.new_empty((columns, data), dtype=torch.uint8), x.new_empty((columns, scales), dtype=torch.uint8)
+        return (
+            *by_row,
+            x.new_empty((columns, data), dtype=torch.uint8),
+            x.new_empty((columns, scales), dtype=torch.uint8),
+        )
+
+    def without_groups(self, outputs: Parts) -> DualCast:
+        """What is left to do where there are no groups or no rows. Empty tensors have no address to give a kernel."""
+        for part in outputs[2:]:
+            part.zero_()
+        return self._replace(offsets=None, by_column=False)
 
 
 class OuterProduct(NamedTuple):

@@ -70,13 +70,8 @@ def _pack(
         maxima = squares.amax(1).repeat_interleave(block, 0)[: len(maxima)]
     finite = maxima.isfinite()
     blocks, maxima = torch.where(finite[..., None], blocks, 0.0), torch.where(finite, maxima, 0.0)
-    if global_scale is None:
-        scale = reference.mx_scale_codes(maxima, format.element, cast.rule, dtype)
-        step = reference.decode(scale, format.scale.values)
-    else:
-        scale = reference.nvfp4_scale_codes(maxima, global_scale, cast.rule, dtype)
-        step = reference.decode(scale, format.scale.values) * global_scale
-    scaled = (blocks / step[..., None]).flatten(-2)
+    scale = reference.scale_codes(maxima, format, cast.rule, global_scale, dtype)
+    scaled = (blocks / reference.steps_of(scale, format, global_scale)[..., None]).flatten(-2)
     if noise is None:
         codes = reference.encode(scaled, format.element)
     else:
