@@ -1,0 +1,132 @@
+"""KL divergence from the original model, for each method beside torchao, weight-only and with FP4 activations.
+
+python -m benchmarks.accuracy MODEL --calibration valid.txt --text test.txt python-topics
+python -m benchmarks.accuracy MODEL --calibration valid.txt --cost
+"""
+
+from __future__ import annotations
+
+import argparse
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from pydoc_data.topics import topics
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import mxtensor as mx
+from mxtensor._calibration.metrics import Baseline, restoring_weights
+from mxtensor._calibration.text import calibration_batches, evaluation_windows
+from mxtensor._cli.options import load_language_model
+from mxtensor._inference.convert import plan
+from mxtensor._inference.weights import find_weights
+from mxtensor._tensor import BlockScaledTensor, with_activations
+
+# English of another kind than Wikipedia's, which every Python carries.
+PYTHON_TOPICS = "python-topics"
+
+
+def torchao_cast(matrices: Tensor, format: str) -> BlockScaledTensor:
+    """torchao's bytes, under its best rule, in one of our tensors: it has no FP4 product for a CPU."""
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+    if matrices.dim() == 3:
+        return torch.stack([torchao_cast(matrix, format) for matrix in matrices])  # type: ignore[return-value]
+    if format == "nvfp4":
+        theirs = NVFP4Tensor.to_nvfp4(matrices, per_tensor_scale=per_tensor_amax_to_scale(matrices.abs().max()))
+        return mx.NVFP4Tensor.from_parts(theirs.qdata, theirs.scale, theirs.per_tensor_scale)
+    theirs = MXTensor.to_mx(matrices, torch.float4_e2m1fn_x2, 32, ScaleCalculationMode.EVEN)
+    return mx.MXTensor.from_parts(theirs.qdata, theirs.scale.view(len(matrices), -1), format)
+
+
+def convert(model: Any, format: str, method: str, batches: list[Tensor]) -> None:
+    if method != "torchao":
+        report = mx.convert(model, format, format, method=method, calibration=batches if method == "gptq" else None)
+        for name, note in report.notes.items():
+            print(f"{name}: {note}", file=sys.stderr)
+        return
+    for weight, _, _ in plan(model, format, None, None, None)[0]:
+        packed = torchao_cast(weight.tensor.detach().movedim(weight.axis, -1).contiguous(), format)
+        weight.replace(with_activations(packed.movedim(-1, weight.axis), format))
+
+
+@contextmanager
+def weights_only(model: Any) -> Iterator[None]:
+    with restoring_weights(model):
+        for weight in find_weights(model):
+            if isinstance(weight.tensor, BlockScaledTensor):
+                weight.replace(with_activations(weight.tensor, None))
+        yield
+
+
+def windows_of(text: str, model: Any, tokenizer: Any, count: int) -> Tensor:
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / "topics.txt" if text == PYTHON_TOPICS else Path(text)
+        if text == PYTHON_TOPICS:
+            path.write_text("\n".join(topics.values()), encoding="utf-8")
+        return evaluation_windows(path, model, tokenizer, windows=count, length=512)
+
+
+def describe(model: Any, baselines: list[Baseline]) -> str:
+    scores = [baseline.compare(model) for baseline in baselines]
+    return " | ".join(f"{score.kl_divergence:.4f} ({score.perplexity:.2f})" for score in scores)
+
+
+def compare_methods(model: Any, tokenizer: Any, batches: list[Tensor], options: argparse.Namespace) -> None:
+    with ExitStack() as stack:
+        texts = [windows_of(text, model, tokenizer, options.windows) for text in options.text]
+        baselines = [stack.enter_context(closing(Baseline(model, windows))) for windows in texts]
+        print("KL divergence (perplexity) on", " | ".join(Path(text).name for text in options.text))
+        print("original:", " | ".join(f"({baseline.scores.perplexity:.2f})" for baseline in baselines), flush=True)
+        for format in options.format:
+            for method in options.method:
+                with restoring_weights(model):
+                    start = time.process_time()
+                    convert(model, format, method, batches)
+                    print(f"{format} {method} took {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
+                    with weights_only(model):
+                        print(f"{format} {method}, weight-only:", describe(model, baselines), flush=True)
+                    if not options.weight_only:
+                        print(f"{format} {method}, W4A4:", describe(model, baselines), flush=True)
+
+
+def measure_gptq(model: Any, batches: list[Tensor]) -> None:
+    start, cpu_start = time.perf_counter(), time.process_time()
+    mx.convert(model, "nvfp4", method="gptq", calibration=batches)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    print(
+        f"gptq on {torch.get_num_threads()} threads: {time.perf_counter() - start:.0f} s, "
+        f"{time.process_time() - cpu_start:.0f} CPU seconds, peak memory {peak / 1e9:.2f} GB"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--calibration", required=True, metavar="FILE|self")
+    parser.add_argument("--calibration-windows", type=int, default=32)
+    parser.add_argument("--text", nargs="+", default=[PYTHON_TOPICS])
+    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--format", nargs="+", choices=("nvfp4", "mxfp4"), default=["nvfp4", "mxfp4"])
+    parser.add_argument("--method", nargs="+", default=["torchao", "search", "gptq"], help="or rtn")
+    parser.add_argument("--weight-only", action="store_true")
+    parser.add_argument("--cost", action="store_true", help="only measure gptq's time and memory")
+    options = parser.parse_args()
+    model, tokenizer = load_language_model(options.model, "float32")
+    batches = calibration_batches(options.calibration, model, tokenizer, windows=options.calibration_windows)
+    if options.cost:
+        measure_gptq(model, batches)
+    else:
+        compare_methods(model, tokenizer, batches, options)
+
+
+if __name__ == "__main__":
+    main()
