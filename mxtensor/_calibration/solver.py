@@ -111,9 +111,8 @@ def _round_block(aims: Tensor, feedback: Tensor, costs: Tensor, grid: Grid) -> t
     trials = aims[:, :, None] / steps[:, None]
     residuals = trials.flatten(2)  # In steps. Each row holds its aim until its turn comes.
     for index, row in enumerate(residuals.split(1, 1)):
-        if index:
-            row -= feedback[:, index : index + 1, :index] @ residuals[:, :index]
         row -= _nearest(row, element)
+        residuals[:, index + 1 :].addcmul_(feedback[:, index + 1 :, index, None], row, value=-1)
     losses = (costs @ residuals.square()).view_as(steps) * (steps / steps[:, :1]).square()
     best = losses.min(1, keepdim=True).indices
     kept = trials.gather(2, best[:, None].expand(-1, aims.shape[1], -1, -1))[:, :, 0]
