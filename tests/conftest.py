@@ -21,6 +21,6 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=all_backends(), ids=lambda backend: backend.name)
+@pytest.fixture(params=[pytest.param(b, id=b.name, marks=[pytest.mark.slow] * b.slow) for b in all_backends()])
 def backend(request):
     return request.param

@@ -2,41 +2,30 @@
 #pragma once
 
 #include "blocks.h"
+#include "fixed.h"
 
 namespace mx {
 namespace {
 
-// One vector of FP4 codes holds a chunk: eight consecutive elements in each 32-bit lane.
-constexpr Index CHUNK = 8 * LANES;
-
 // How a prepared row is held, which decides the kernels that may take it.
 enum class RowForm : Byte {
-  fixed,    // 16-bit integers and one step per chunk, for FP4 weights.
+  exact,    // See fixed.h.
+  rounded,  // Likewise.
   floats,
   extreme,  // Floats so large or small that partial sums could leave float32's range.
 };
 
-// A fixed row is its chunks, each four vectors in the order of `fp4_to_words`, and then its steps.
-MX_INLINE Index steps_offset(Index depth) { return round_up(depth, CHUNK) * sizeof(std::int16_t); }
-
 // The odd cache line keeps the rows of a tile out of each other's cache sets.
 MX_INLINE Index prepared_row_bytes(Index depth) { return round_up(depth, SPAN) * sizeof(float) + 64; }
 
-// Doubled E2M1 values are integers. Lane by lane, the four results hold elements (0, 4), (2, 6),
-// (1, 5) and (3, 7), each times 512.
-MX_INLINE void fp4_to_words(U8 codes, I16 (&words)[4]) {
-  static constexpr Byte DOUBLED[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, 255, 254, 253, 252, 250, 248, 244};
-  const U16 even = (U16)lookup(DOUBLED, codes & 15);
-  const U16 odd = (U16)lookup(DOUBLED, (U8)((U16)codes >> 4) & 15);
-  words[0] = (I16)(even << 8);
-  words[1] = (I16)(even & 0xFF00);
-  words[2] = (I16)(odd << 8);
-  words[3] = (I16)(odd & 0xFF00);
-}
-constexpr float WORD_UNIT = 0x1p-9f;
+// Room for a row as floats, and again packed.
+MX_INLINE Index preparation_bytes(Index depth) { return 2 * prepared_row_bytes(depth); }
+
+MX_INLINE bool is_ordinary(float magnitude) { return magnitude > 0x1p-80f && magnitude < 0x1p80f; }
+MX_INLINE bool is_fp4(Type type) { return type == Type::mxfp4 || type == Type::nvfp4; }
 
 struct RowStatistics {
-  std::int32_t largest_bits;
+  float largest;
   float typical;  // About the geometric mean of the nonzero magnitudes, which outliers barely move.
 };
 
@@ -49,33 +38,32 @@ inline RowStatistics measure_row(const float* values, Index count) {
     nonzero -= magnitude != 0;
     logarithms += to_float(magnitude >> 23);
   }
-  const auto exponent = static_cast<std::int32_t>(sum_lanes(logarithms) / max(sum_lanes(to_float(nonzero)), 1.0f));
-  const std::int32_t bits = min(max(exponent + 1, 1), 254) << 23;
-  return {max_lane(largest), load<float>(&bits)};
+  const float exponent = sum_lanes(logarithms) / max(sum_lanes(to_float(nonzero)), 1.0f);
+  const std::int32_t bits[] = {max_lane(largest), min(static_cast<int>(exponent) + 1, 254) << 23};
+  return load<RowStatistics>(bits);
 }
 
-// Writes `values * factor` as a fixed row. Returns whether the rounding error is within
+// Writes `values * factor` as a rounded row. Returns whether the rounding error is within
 // `tolerance` of the row's norm with its outliers clipped: a huge activation may meet zero
 // weights, and then the values beside it are the whole result.
-inline bool to_fixed(const float* values, Index depth, float factor, float typical, float tolerance, Byte* row) {
+template <int BLOCK>
+bool to_rounded(const float* values, Index depth, float factor, float typical, float tolerance, Byte* row) {
   constexpr float PIVOT = 0x1.8p23f, CLIP = 8;
-  constexpr int FIRST_ELEMENTS[4] = {0, 2, 1, 3};
-  float* steps = reinterpret_cast<float*>(row + steps_offset(depth));
+  constexpr int SQUARES = 8 / LANES;
   const float per_typical = 1 / typical;
   F32 error = {}, norm = {};
-  for (Index chunk = 0; chunk * CHUNK < depth; ++chunk) {
-    F32 elements[8 / LANES][LANES];
+  for (Index column = 0; column < depth; column += CHUNK, row += CHUNK_BYTES<Rounded>) {
+    F32 elements[SQUARES][LANES];
+    MX_UNROLL
+    for (int i = 0; i < 8; ++i) elements[i % SQUARES][i / SQUARES] = load<F32>(values + column + i * LANES);
+    for (auto& square : elements) transpose(square);
     I32 largest = {};
     MX_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const F32 loaded = load<F32>(values + chunk * CHUNK + i * LANES);
-      elements[i % (8 / LANES)][i / (8 / LANES)] = loaded;
-      largest = max(largest, magnitude_bits(loaded));
-    }
-    for (auto& square : elements) transpose(square);
-    // A power of two keeps 16-bit inputs exact. The addend stops a value from rounding to 32768.
-    const std::int32_t exponent = max((max_lane(largest) + 0x200) >> 23, 32) - 14;
-    const F32 step = (F32)splat(exponent << 23), per_step = (F32)splat((254 - exponent) << 23);
+    for (int i = 0; i < 8; ++i) largest = max(largest, magnitude_bits(elements[i / LANES][i % LANES]));
+    largest = across_block<BLOCK>(largest, [](I32 a, I32 b) MX_LAMBDA { return max(a, b); });
+    // A power of two keeps most 16-bit inputs exact. With 15 bits, a block's sum fits in 32.
+    const I32 exponent = max(largest >> 23, splat(32)) - 13;
+    const F32 step = (F32)(exponent << 23), per_step = (F32)((254 - exponent) << 23);
     U32 integers[8];
     MX_UNROLL
     for (int i = 0; i < 8; ++i) {
@@ -86,64 +74,101 @@ inline bool to_fixed(const float* values, Index depth, float factor, float typic
       norm = fma(clipped, clipped, norm);
       integers[i] = (U32)shifted;
     }
-    MX_UNROLL
-    for (int i = 0; i < 4; ++i)
-      store(row + (chunk * 4 + i) * VECTOR_BYTES,
-            (integers[FIRST_ELEMENTS[i]] & 0xFFFF) | integers[FIRST_ELEMENTS[i] + 4] << 16);
-    steps[chunk] = step[0] * factor * WORD_UNIT;
+    Rounded::encode(integers, reinterpret_cast<U32*>(row));
+    store(row + Rounded::VECTORS * VECTOR_BYTES, step * (factor * Rounded::WEIGHT_UNIT));
   }
   return sum_lanes(error) <= tolerance * tolerance * sum_lanes(norm);
 }
 
-// Fills `values` with the row as the product sees it, short of the returned global scale.
-inline float read_operand(const Product& p, Index row, float* values) {
-  const Packed& packed = p.a_packed;
-  if (p.a.data) read_row(p.a, 0, row, 0, p.depth, values);
-  if (packed.type == Type::none) return 1;
-  float global = packed.global ? packed.global[row * packed.global_row_stride] : 1.0f;
-  with_format(packed.type, [&](auto format) {
-    using F = decltype(format);
-    if (!p.a.data) {
-      const PackedRow source = packed_row(packed, 0, row);
-      return decode_blocks<F>({source.data, source.scale, 1}, p.depth, values);
+// Writes an FP4 row as an exact one, for weights whose blocks lie within its own.
+// Returns whether its scales are ordinary.
+template <class F, int WEIGHT_BLOCK>
+bool to_exact(PackedRow source, Index depth, Byte* row) {
+  const Index blocks = divide_up(depth, F::BLOCK), bytes = divide_up(depth, 2);
+  I32 largest = {};
+  for (Index byte = 0; byte < bytes; byte += VECTOR_BYTES, row += CHUNK_BYTES<Exact>) {
+    U8 codes = load_partial(source.data + byte, bytes - byte);
+    if (depth % 2 && bytes - byte <= VECTOR_BYTES) codes[bytes - byte - 1] &= 15;
+    float scales[4] = {};
+    const Index first = 2 * byte / F::BLOCK;
+    for (Index i = 0; i < min(CHUNK / F::BLOCK, blocks - first); ++i) scales[i] = F::scale(source.scale[first + i]);
+    const F32 scale = load_repeated<F::BLOCK / 8>(scales) * source.global;
+    largest = max(largest, magnitude_bits(scale));
+    const auto [even, odd] = doubled_fp4(codes);
+    I32* to = reinterpret_cast<I32*>(row);
+    to[0] = (I32)even;
+    to[1] = (I32)odd;
+    to[2] = (I32)(scale * (0.5f * Exact::WEIGHT_UNIT));
+    if constexpr (Exact::OFFSET != 0) {
+      const I32 offsets = splat(Exact::OFFSET * 0x01010101);
+      const I32 excess = finish_byte_dots(add_byte_dots(add_byte_dots(I32{}, offsets, to[0]), offsets, to[1]));
+      to[3] = start_byte_dots(-excess);
+      to[4] = start_byte_dots(-across_block<WEIGHT_BLOCK>(excess, [](I32 a, I32 b) MX_LAMBDA { return a + b; }));
     }
-    if (F::Scale::TWO_LEVEL && !packed.global) {
-      const std::int32_t largest = largest_finite_bits(values, p.depth);
-      global = global_scale_for(load<float>(&largest));
-    }
-    Byte data[F::bytes(SPAN)], scale[SPAN / F::BLOCK];
-    for (Index column = 0; column < p.depth; column += SPAN) {
-      const Index count = min(SPAN, p.depth - column);
-      encode_span<F>(values + column, count, {p.rule, largest_finite(p.a.type)}, {data, scale, global});
-      decode_blocks<F>({data, scale, 1}, count, values + column);
-    }
-  });
-  return global;
+  }
+  const std::int32_t bits = max_lane(largest);
+  return is_ordinary(load<float>(&bits));
 }
 
-// How much rounding a fixed row may carry, or a negative number where there can be no fixed rows.
-inline float fixed_tolerance(const Product& p) {
-  const bool fp4 = p.b.type == Type::mxfp4 || p.b.type == Type::nvfp4;
+inline bool prepare_exact(const Product& p, PackedRow source, Byte* row) {
+  const Type left = p.a_packed.type, right = p.b.type;
+  if (p.across) return false;
+  if (left == Type::mxfp4 && right == Type::mxfp4) return to_exact<MXFP4, MXFP4::BLOCK>(source, p.depth, row);
+  if (left == Type::mxfp4 && right == Type::nvfp4) return to_exact<MXFP4, NVFP4::BLOCK>(source, p.depth, row);
+  return left == Type::nvfp4 && right == left && to_exact<NVFP4, NVFP4::BLOCK>(source, p.depth, row);
+}
+
+// Quantizes the dense row at `values`, which it overwrites, into the memory at `spare`.
+inline PackedRow quantize_row(const Product& p, Index row, float* values, Byte* spare) {
+  const Packed& target = p.a_packed;
+  PackedRow packed = {spare, spare + round_up(p.depth, SPAN), 1};
+  if (target.global) {
+    packed.global = target.global[row * target.global_row_stride];
+  } else if (target.type == Type::nvfp4) {
+    const std::int32_t largest = largest_finite_bits(values, p.depth);
+    packed.global = global_scale_for(load<float>(&largest));
+  }
+  with_format(target.type, [&](auto format) {
+    using F = decltype(format);
+    for (Index column = 0; column < p.depth; column += SPAN)
+      encode_span<F>(values + column, min(SPAN, p.depth - column), {p.rule, largest_finite(p.a.type)},
+                     advance<F>(packed, column));
+  });
+  return packed;
+}
+
+// How much error a rounded row may carry, or a negative number where there can be no such rows.
+inline float rounding_tolerance(const Product& p) {
   // With few outputs, one that happens to cancel would show the rounding.
-  if (!fp4 || p.across || p.columns < 16) return -1;
+  if (!is_fp4(p.b.type) || p.across || p.columns < 16) return -1;
   if (p.out.type != Type::float32) return 5e-4f;
   return p.a_packed.type == Type::none ? -1 : 1e-6f;
 }
 
-// Prepares one row at `prepared`. `values` is scratch of the same size.
-inline RowForm prepare_row(const Product& p, Index row, float* values, Byte* prepared) {
-  const float tolerance = fixed_tolerance(p);
+// Prepares one row at `prepared`, with `preparation_bytes` of scratch at `work`.
+inline RowForm prepare_row(const Product& p, Index row, Byte* work, Byte* prepared) {
+  const float tolerance = rounding_tolerance(p);
   float* floats = reinterpret_cast<float*>(prepared);
-  if (tolerance < 0) values = floats;
-  const float global = read_operand(p, row, values);
+  float* values = tolerance < 0 ? floats : reinterpret_cast<float*>(work);
+  float global = 1;
+  if (p.a.type != Type::none) read_row(p.a, 0, row, 0, p.depth, values);
+  if (p.a_packed.type != Type::none) {
+    const PackedRow packed = p.a.type == Type::none ? packed_row(p.a_packed, 0, row)
+                                                    : quantize_row(p, row, values, work + prepared_row_bytes(p.depth));
+    if (prepare_exact(p, packed, prepared)) return RowForm::exact;
+    // Short of their global scale, the values have few enough bits to round exactly.
+    global = packed.global;
+    with_format(p.a_packed.type, [&](auto format) {
+      decode_blocks<decltype(format)>({packed.data, packed.scale, 1}, p.depth, values);
+    });
+  }
   const Index padded = round_up(p.depth, max(CHUNK, LARGEST_BLOCK));
   fill_zeros(values, p.depth, padded);
 
-  const RowStatistics statistics = measure_row(values, padded);
-  const float largest = load<float>(&statistics.largest_bits) * __builtin_fabsf(global);
-  const bool ordinary = statistics.largest_bits == 0 ? global == global : largest > 0x1p-80f && largest < 0x1p80f;
-  if (ordinary && tolerance >= 0 && to_fixed(values, p.depth, global, statistics.typical, tolerance, prepared))
-    return RowForm::fixed;
+  const auto [largest, typical] = measure_row(values, padded);
+  const bool ordinary = largest == 0 ? global == global : is_ordinary(largest * __builtin_fabsf(global));
+  const auto round = p.b.type == Type::nvfp4 ? to_rounded<NVFP4::BLOCK> : to_rounded<MXFP4::BLOCK>;
+  if (ordinary && tolerance >= 0 && round(values, p.depth, global, typical, tolerance, prepared)) return RowForm::rounded;
   if (values != floats || global != 1)
     for (Index i = 0; i < padded; i += LANES) store(floats + i, load<F32>(values + i) * global);
   return ordinary ? RowForm::floats : RowForm::extreme;

@@ -46,9 +46,9 @@ inline Batch allocate_batch(const Product& p, Index first_row, Index rows) {
 inline void prepare_batch(const Product& p, const Batch& batch) {
   const Index bytes = prepared_row_bytes(p.depth), rows_per_task = divide_up(1 << 16, bytes);
   parallel_for(p.threads, divide_up(batch.row_count, rows_per_task), [&](Index task) {
-    float* values = static_cast<float*>(scratch(Purpose::task, bytes));
+    Byte* work = static_cast<Byte*>(scratch(Purpose::task, preparation_bytes(p.depth)));
     for (Index i = task * rows_per_task; i < min((task + 1) * rows_per_task, batch.row_count); ++i)
-      batch.forms[i] = prepare_row(p, batch.first_row + i, values, batch.prepared + i * bytes);
+      batch.forms[i] = prepare_row(p, batch.first_row + i, work, batch.prepared + i * bytes);
   });
 }
 
@@ -59,7 +59,7 @@ inline void sort_into_segments(const Product& p, Batch& batch) {
   for (Index group = 0, begin = 0; group < p.groups && begin < batch.row_count; ++group) {
     const Index end = min(group_end(p, group) - batch.first_row, batch.row_count);
     if (end <= begin) continue;
-    for (RowForm form : {RowForm::fixed, RowForm::floats, RowForm::extreme}) {
+    for (RowForm form : {RowForm::exact, RowForm::rounded, RowForm::floats, RowForm::extreme}) {
       const Index first = sorted;
       for (Index i = begin; i < end; ++i) {
         if (batch.forms[i] != form) continue;
@@ -90,7 +90,7 @@ inline Index cut_into_patches(const Product& p, Batch& batch) {
     Segment& segment = batch.segments[i];
     // Streamed weights that a second pass reads again must still be in cache.
     const bool one_pass = streams(p, segment) && segment.count <= STREAM_ROWS;
-    const Index widest = !streams(p, segment) ? 8 * TILE_COLUMNS : one_pass ? PATCH_COLUMNS : 2 * TILE_COLUMNS;
+    const Index widest = !streams(p, segment) ? STRIPE_COLUMNS : one_pass ? PATCH_COLUMNS : 2 * TILE_COLUMNS;
     segment.patch_columns = min(share, widest);
     segment.first_patch = patches;
     patches += divide_up(p.columns, segment.patch_columns);
@@ -98,17 +98,23 @@ inline Index cut_into_patches(const Product& p, Batch& batch) {
   return patches;
 }
 
+template <class F, class Encoding>
+void sum_fixed(const Product& p, const Patch& patch, bool streamed) {
+  streamed ? stream_product<F, Encoding>(p, patch) : tiled_product<F, FixedPanels<F, Encoding>>(p, patch);
+}
+
 // Returns whether the weights' global scales are in the sums already.
 inline bool sum_patch(const Product& p, const Segment& segment, const Patch& patch) {
-  const bool streamed = streams(p, segment), fixed = segment.form == RowForm::fixed;
+  const bool streamed = streams(p, segment);
   with_format(p.b.type, [&](auto format) {
     using F = decltype(format);
-    if constexpr (F::Element::BITS == 4)
-      if (fixed)
-        return streamed ? stream_product<F, RowForm::fixed>(p, patch) : tiled_product<F, FixedPanels<F>>(p, patch);
-    streamed ? stream_product<F, RowForm::floats>(p, patch) : tiled_product<F, FloatPanels>(p, patch);
+    if constexpr (F::Element::BITS == 4) {
+      if (segment.form == RowForm::exact) return sum_fixed<F, Exact>(p, patch, streamed);
+      if (segment.form == RowForm::rounded) return sum_fixed<F, Rounded>(p, patch, streamed);
+    }
+    streamed ? stream_product<F, void>(p, patch) : tiled_product<F, FloatPanels>(p, patch);
   });
-  return !streamed && !fixed;
+  return !streamed && segment.form >= RowForm::floats;
 }
 
 inline void finish_patch(const Product& p, const Patch& patch, const Index* rows, bool has_globals) {

@@ -15,10 +15,12 @@
 namespace mx {
 namespace {
 
-#ifdef MX_ISA_avx2
-constexpr int LANES = 8;
+#if defined(MX_ISA_avx512)
+constexpr int LANES = 8, WIDE_LANES = 16;
+#elif defined(MX_ISA_avx2)
+constexpr int LANES = 8, WIDE_LANES = 8;
 #else
-constexpr int LANES = 4;
+constexpr int LANES = 4, WIDE_LANES = 4;
 #endif
 constexpr int VECTOR_BYTES = 4 * LANES;
 
@@ -28,6 +30,10 @@ typedef std::uint32_t U32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef std::int16_t I16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef std::uint16_t U16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef std::uint8_t U8 __attribute__((vector_size(VECTOR_BYTES)));
+
+// For the register tiles of many-row products.
+typedef float WideF32 __attribute__((vector_size(4 * WIDE_LANES)));
+typedef std::int32_t WideI32 __attribute__((vector_size(4 * WIDE_LANES)));
 
 // 2 * LANES consecutive values.
 struct Pair {
@@ -79,8 +85,13 @@ MX_INLINE void with_constant(Index count, const Body& body) {
 }  // namespace
 }  // namespace mx
 
-#ifdef MX_ISA_avx2
+#if defined(MX_ISA_avx512)
 #include "simd_avx2.h"
+#include "simd_avx512.h"
+#elif defined(MX_ISA_avx2)
+#include "simd_avx2.h"
+#elif defined(MX_ISA_neon)
+#include "simd_neon.h"
 #else
 #include "simd_portable.h"
 #endif

@@ -6,15 +6,26 @@
 namespace mx {
 namespace {
 
-constexpr const char* ISA_NAME = "avx2";
+constexpr const char* ISA_NAME = WIDE_LANES > LANES ? "avx512" : "avx2";
+constexpr int TILE_SUMS = 12;
+constexpr bool HAS_WORD_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = true;
 
 MX_INLINE __m128i low_half(I32 v) { return _mm256_castsi256_si128((__m256i)v); }
 MX_INLINE __m128i high_half(I32 v) { return _mm256_extracti128_si256((__m256i)v, 1); }
 MX_INLINE __m128i load_64(const void* from) { return _mm_cvtsi64_si128(load<long long>(from)); }
 
 MX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
-MX_INLINE void keep_in_register(I32& v) { asm("" : "+x"(v)); }
-MX_INLINE I32 dot_pairs(I16 a, I16 b) { return (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+MX_INLINE void keep_in_register(I32& v) { asm("" : "+v"(v)); }
+
+#ifndef MX_ISA_avx512
+MX_INLINE I32 add_word_dots(I32 sum, I32 a, I32 b) { return sum + (I32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+MX_INLINE I32 start_byte_dots(I32 values) { return values & 0xFFFF; }
+MX_INLINE I32 add_byte_dots(I32 sum, I32 weights, I32 values) {
+  return (I32)((U16)sum + (U16)_mm256_maddubs_epi16((__m256i)weights, (__m256i)values));
+}
+MX_INLINE I32 finish_byte_dots(I32 sum) { return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+#endif
 
 MX_INLINE U8 lookup(const Byte (&table)[16], U8 indices) {
   return (U8)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);

@@ -5,17 +5,29 @@ namespace mx {
 namespace {
 
 constexpr const char* ISA_NAME = "portable";
+constexpr int TILE_SUMS = 12;  // How many vectors of sums fit in registers beside their operands.
+constexpr bool HAS_WORD_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = false;
 
 MX_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
 // Stops the compiler from regrouping a chain of integer sums into more registers than there are.
 MX_INLINE void keep_in_register(I32&) {}
 
-// Each 32-bit lane gets the sum of the products of its two 16-bit halves.
-MX_INLINE I32 dot_pairs(I16 a, I16 b) {
-  const auto low = [](I16 v) { return (I32)((U32)v << 16) >> 16; };
-  return low(a) * low(b) + ((I32)a >> 16) * ((I32)b >> 16);
+// Adds to each lane the dot product of the signed BITS-bit fields in that lane of `a` and `b`.
+template <int BITS>
+MX_INLINE I32 add_dots(I32 sum, I32 a, I32 b) {
+  MX_UNROLL
+  for (int shift = 0; shift < 32; shift += BITS)
+    sum += ((I32)((U32)a << shift) >> (32 - BITS)) * ((I32)((U32)b << shift) >> (32 - BITS));
+  return sum;
 }
+
+MX_INLINE I32 add_word_dots(I32 sum, I32 a, I32 b) { return add_dots<16>(sum, a, b); }
+
+// Sums of byte products are opaque from start to finish, and on x86 must stay within 16 bits.
+MX_INLINE I32 start_byte_dots(I32 values) { return values; }
+MX_INLINE I32 add_byte_dots(I32 sum, I32 weights, I32 values) { return add_dots<8>(sum, weights, values); }
+MX_INLINE I32 finish_byte_dots(I32 sum) { return sum; }
 
 // `table[index]` for indices below 16.
 MX_INLINE U8 lookup(const Byte (&table)[16], U8 indices) {

@@ -31,31 +31,28 @@ MX_INLINE void decode_scales(const Byte* from, Index count, float* to) {
   store(to + count, F32{});
 }
 
-// The next `available` bytes of a row, as far as they fit in a vector, and zeros after them.
-MX_INLINE U8 load_partial(const Byte* from, Index available) {
-  if (available >= VECTOR_BYTES) return load<U8>(from);
-  U8 codes = {};
-  std::memcpy(&codes, from, available);
-  return codes;
-}
-
 // Dot products of ROWS fixed rows with one FP4 row, short of its global scale.
-template <class F, int ROWS>
+template <class F, class Encoding, int ROWS>
 MX_INLINE void dot_fixed(const Byte* const* rows, const Byte* codes, const float* scales, Index depth,
                          float* sums, Index pitch) {
-  const Index bytes = F::bytes(round_up(depth, F::BLOCK)), steps = steps_offset(depth);
+  const Index bytes = F::bytes(round_up(depth, F::BLOCK));
   F32 totals[ROWS] = {};
   const auto add_chunk = [&](Index chunk, U8 packed) MX_LAMBDA {
-    I16 words[4];
-    fp4_to_words(packed, words);
+    I32 weights[Encoding::WEIGHTS];
+    Encoding::decode(packed, weights);
     const F32 scale = load_repeated<F::BLOCK / 8>(scales + chunk * (CHUNK / F::BLOCK));
     MX_UNROLL
     for (int r = 0; r < ROWS; ++r) {
-      const I16* values = reinterpret_cast<const I16*>(rows[r]) + 4 * chunk;
-      const I32 dots = (dot_pairs(words[0], values[0]) + dot_pairs(words[1], values[1])) +
-                       (dot_pairs(words[2], values[2]) + dot_pairs(words[3], values[3]));
+      const I32* values = reinterpret_cast<const I32*>(rows[r] + chunk * CHUNK_BYTES<Encoding>);
+      I32 dots[Encoding::SUMS] = {};
+      if constexpr (Encoding::OFFSET != 0) dots[0] = values[Encoding::VECTORS + 1];
+      MX_UNROLL
+      for (int i = 0; i < Encoding::VECTORS; ++i) {
+        I32& sum = dots[i / Encoding::WEIGHTS];
+        sum = Encoding::add(sum, weights[i % Encoding::WEIGHTS], values[i]);
+      }
       // The step goes first: its product with a tiny scale would underflow.
-      totals[r] = fma(to_float(dots) * load<float>(rows[r] + steps + 4 * chunk), scale, totals[r]);
+      totals[r] = fma(to_float(Encoding::finish(dots)) * (F32)values[Encoding::VECTORS], scale, totals[r]);
     }
   };
   const Index whole = bytes / VECTOR_BYTES;
@@ -126,8 +123,8 @@ struct Patch {
 
 inline Index stream_scratch_bytes(Index depth) { return (depth / 16 + 1 + LANES) * sizeof(float); }
 
-// Leaves the weights' global scales for the caller to apply.
-template <class F, RowForm FORM>
+// For rows in `Encoding`, or floats where that is void. Leaves the weights' global scales to the caller.
+template <class F, class Encoding>
 void stream_product(const Product& p, const Patch& patch) {
   float* scales = reinterpret_cast<float*>(patch.scratch);
   const Index depth = p.depth, blocks = divide_up(depth, F::BLOCK);
@@ -138,9 +135,9 @@ void stream_product(const Product& p, const Patch& patch) {
       PackedRow weights = packed_row(p.b, patch.group, patch.column);
       for (Index column = 0; column < patch.columns; ++column) {
         float* sums = patch.sums + row * patch.pitch + column;
-        if constexpr (FORM == RowForm::fixed) {
+        if constexpr (!std::is_void_v<Encoding>) {
           decode_scales<F>(weights.scale, blocks, scales);
-          dot_fixed<F, rows>(values, weights.data, scales, depth, sums, patch.pitch);
+          dot_fixed<F, Encoding, rows>(values, weights.data, scales, depth, sums, patch.pitch);
         } else {
           dot_floats<F, rows>(values, weights, depth, sums, patch.pitch);
         }

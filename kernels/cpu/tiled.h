@@ -7,8 +7,9 @@
 namespace mx {
 namespace {
 
-constexpr int TILE_ROWS = 6;
 constexpr Index TILE_COLUMNS = 2 * LANES;
+constexpr int TILE_VECTORS = TILE_COLUMNS / WIDE_LANES, TILE_ROWS = TILE_SUMS / TILE_VECTORS;
+constexpr Index STRIPE_COLUMNS = 128;
 constexpr Index PANEL_BYTES = TILE_COLUMNS * SPAN * sizeof(float);
 
 // The weights of TILE_COLUMNS outputs over a stretch of the contraction.
@@ -23,32 +24,40 @@ MX_INLINE void prefetch_blocks(PackedRow row, Index column, Index count) {
 }
 
 template <int ROWS>
+MX_INLINE void add_tile(const WideF32 (&totals)[ROWS][TILE_VECTORS], float* sums, Index pitch) {
+  MX_UNROLL
+  for (int r = 0; r < ROWS; ++r) {
+    MX_UNROLL
+    for (int v = 0; v < TILE_VECTORS; ++v) {
+      float* to = sums + r * pitch + v * WIDE_LANES;
+      store(to, load<WideF32>(to) + totals[r][v]);
+    }
+  }
+}
+
+template <int ROWS>
 MX_INLINE void multiply_floats(const Byte* const* rows, Index start, Index depth, const Byte* panel, float* sums,
                                Index pitch) {
-  F32 totals[ROWS][2] = {};
+  WideF32 totals[ROWS][TILE_VECTORS] = {};
   const float* values[ROWS];
   MX_UNROLL
   for (int r = 0; r < ROWS; ++r) values[r] = reinterpret_cast<const float*>(rows[r]) + start;
-  const F32* weights = reinterpret_cast<const F32*>(panel);
+  const WideF32* weights = reinterpret_cast<const WideF32*>(panel);
   _Pragma("GCC unroll 4")
   for (Index k = 0; k < depth; ++k) {
     MX_UNROLL
     for (int r = 0; r < ROWS; ++r) {
-      const F32 value = splat(values[r][k]);
-      totals[r][0] = fma(value, weights[2 * k], totals[r][0]);
-      totals[r][1] = fma(value, weights[2 * k + 1], totals[r][1]);
+      const WideF32 value = values[r][k] - WideF32{};
+      MX_UNROLL
+      for (int v = 0; v < TILE_VECTORS; ++v) totals[r][v] = fma(value, weights[TILE_VECTORS * k + v], totals[r][v]);
     }
   }
-  MX_UNROLL
-  for (int i = 0; i < 2 * ROWS; ++i) {
-    float* to = sums + i / 2 * pitch + i % 2 * LANES;
-    store(to, load<F32>(to) + totals[i / 2][i % 2]);
-  }
+  add_tile(totals, sums, pitch);
 }
 
 // True weight values, global scale included: panel[k][column].
 struct FloatPanels {
-  static constexpr Index DEPTH = SPAN, BYTES_PER_VALUE = sizeof(float);
+  static constexpr Index ROWS = TILE_ROWS, DEPTH = SPAN, ROW_BYTES = DEPTH * sizeof(float);
 
   template <class F>
   static void decode_along(const Packed& b, Window window, Byte* panel) {
@@ -92,7 +101,7 @@ struct FloatPanels {
       decode_along<F>(p.b, {window.group, window.column + c, window.columns - c, window.start, window.depth}, panels);
   }
 
-  static __attribute__((noinline)) void multiply(const Product&, const Byte* const* rows, Index count, Window window,
+  static __attribute__((noinline)) void multiply(const Byte* const* rows, Index count, Window window,
                                                  const Byte* panel, float* sums, Index pitch) {
     with_constant<TILE_ROWS>(count, [&](auto height) MX_LAMBDA {
       multiply_floats<height>(rows, window.start, window.depth, panel, sums, pitch);
@@ -100,15 +109,15 @@ struct FloatPanels {
   }
 };
 
-// FP4 elements as 16-bit integers, whose multiply-adds do twice the work of float ones. Each block
-// is summed exactly and then scaled. The global scale is left to the caller.
-template <class F>
+// FP4 elements as integers, whose multiply-adds do two or four times the work of float ones. Each
+// block is summed exactly and then scaled. The global scale is left to the caller.
+template <class F, class Encoding>
 struct FixedPanels {
-  static constexpr Index DEPTH = SPAN, BYTES_PER_VALUE = sizeof(std::int16_t);
-  static constexpr int PAIRS = F::BLOCK / 2, CHUNK_BLOCKS = CHUNK / F::BLOCK;
+  static constexpr Index ROWS = TILE_ROWS / Encoding::SUMS, DEPTH = SPAN, ROW_BYTES = DEPTH / CHUNK * CHUNK_BYTES<Encoding>;
+  static constexpr int OCTETS = F::BLOCK / 8, CHUNK_BLOCKS = CHUNK / F::BLOCK;
 
   struct Block {
-    I16 pairs[PAIRS][2];
+    I32 weights[OCTETS][Encoding::WEIGHTS][2];
     F32 scales[2];
   };
   static_assert(sizeof(Block) * (DEPTH / F::BLOCK) <= PANEL_BYTES);
@@ -141,11 +150,10 @@ struct FixedPanels {
         Block* chunk = blocks + byte / VECTOR_BYTES * CHUNK_BLOCKS;
         MX_UNROLL
         for (int octet = 0; octet < LANES; ++octet) {
-          I16 words[4];
-          fp4_to_words((U8)square[octet], words);
-          // Halved, so that a block of 32 cannot overflow its 32-bit sum.
+          I32 weights[Encoding::WEIGHTS];
+          Encoding::decode((U8)square[octet], weights);
           MX_UNROLL
-          for (int i = 0; i < 4; ++i) chunk[octet * 4 / PAIRS].pairs[octet * 4 % PAIRS + i][half] = words[i] >> 1;
+          for (int i = 0; i < Encoding::WEIGHTS; ++i) chunk[octet / OCTETS].weights[octet % OCTETS][i][half] = weights[i];
         }
       }
     }
@@ -158,50 +166,53 @@ struct FixedPanels {
                    reinterpret_cast<Block*>(panels));
   }
 
-  template <int ROWS>
-  static MX_INLINE void multiply_rows(const Byte* const* rows, Index steps, Window window, const Block* block,
-                                      float* sums, Index pitch) {
-    const Byte* values[ROWS];
-    F32 totals[ROWS][2];
+  // `offset` leads from the start of a row to the block's first lane.
+  template <int HEIGHT>
+  static MX_INLINE void add_block(const Byte* const (&rows)[HEIGHT], std::size_t offset, const Block& block,
+                                  WideF32 (&totals)[HEIGHT][TILE_VECTORS]) {
+    const auto lane = [&](int r, int vector, int octet) MX_LAMBDA {
+      return load<std::int32_t>(rows[r] + offset + vector * VECTOR_BYTES + octet * 4) - WideI32{};
+    };
+    WideI32 dots[HEIGHT][TILE_VECTORS][Encoding::SUMS];
     MX_UNROLL
-    for (int r = 0; r < ROWS; ++r) values[r] = rows[r], totals[r][0] = totals[r][1] = F32{};
-    const std::size_t first = window.start / F::BLOCK, end = first + divide_up(window.depth, F::BLOCK);
-    for (std::size_t index = first; index < end; ++index, ++block) {
-      const std::size_t chunk = index / CHUNK_BLOCKS;
-      const std::size_t offset = chunk * 4 * VECTOR_BYTES + index % CHUNK_BLOCKS * PAIRS;
-      I32 dots[ROWS][2];
+    for (int step = 0; step < OCTETS * Encoding::VECTORS; ++step) {
+      const int octet = step / Encoding::VECTORS, i = step % Encoding::VECTORS;
+      const WideI32* weights = reinterpret_cast<const WideI32*>(block.weights[octet][i % Encoding::WEIGHTS]);
       MX_UNROLL
-      for (int pair = 0; pair < PAIRS; ++pair) {
+      for (int r = 0; r < HEIGHT; ++r) {
+        const WideI32 values = lane(r, i, octet);
         MX_UNROLL
-        for (int r = 0; r < ROWS; ++r) {
-          const I16 value = (I16)splat(load<std::int32_t>(values[r] + offset + pair % 4 * VECTOR_BYTES + pair / 4 * 4));
-          MX_UNROLL
-          for (int half = 0; half < 2; ++half) {
-            const I32 products = dot_pairs(value, block->pairs[pair][half]);
-            dots[r][half] = pair ? dots[r][half] + products : products;
-            keep_in_register(dots[r][half]);
-          }
+        for (int v = 0; v < TILE_VECTORS; ++v) {
+          WideI32& sum = dots[r][v][i / Encoding::WEIGHTS];
+          if (octet == 0 && i % Encoding::WEIGHTS == 0)
+            sum = Encoding::OFFSET ? lane(r, Encoding::VECTORS + 2, 0) : WideI32{};
+          sum = Encoding::add(sum, weights[v], values);
+          keep_in_register(sum);
         }
       }
-      MX_UNROLL
-      for (int r = 0; r < ROWS; ++r) {
-        const float step = load<float>(values[r] + steps + 4 * chunk);
-        MX_UNROLL
-        for (int half = 0; half < 2; ++half)
-          totals[r][half] = fma(to_float(dots[r][half]) * step, block->scales[half], totals[r][half]);
-      }
     }
+    const WideF32* scales = reinterpret_cast<const WideF32*>(block.scales);
     MX_UNROLL
-    for (int i = 0; i < 2 * ROWS; ++i) {
-      float* to = sums + i / 2 * pitch + i % 2 * LANES;
-      store(to, fma(totals[i / 2][i % 2], splat(2.0f), load<F32>(to)));
+    for (int r = 0; r < HEIGHT; ++r) {
+      const WideF32 step = (WideF32)lane(r, Encoding::VECTORS, 0);
+      MX_UNROLL
+      for (int v = 0; v < TILE_VECTORS; ++v)
+        totals[r][v] = fma(to_float(Encoding::finish(dots[r][v])) * step, scales[v], totals[r][v]);
     }
   }
 
-  static __attribute__((noinline)) void multiply(const Product& p, const Byte* const* rows, Index count,
-                                                 Window window, const Byte* panel, float* sums, Index pitch) {
-    with_constant<TILE_ROWS>(count, [&](auto height) MX_LAMBDA {
-      multiply_rows<height>(rows, steps_offset(p.depth), window, reinterpret_cast<const Block*>(panel), sums, pitch);
+  static __attribute__((noinline)) void multiply(const Byte* const* rows, Index count, Window window,
+                                                 const Byte* panel, float* sums, Index pitch) {
+    with_constant<ROWS>(count, [&](auto height) MX_LAMBDA {
+      const Byte* values[height];
+      WideF32 totals[height][TILE_VECTORS] = {};
+      MX_UNROLL
+      for (int r = 0; r < decltype(height)::value; ++r) values[r] = rows[r] + window.start / DEPTH * ROW_BYTES;
+      const std::size_t blocks = divide_up(window.depth, F::BLOCK);
+      for (std::size_t i = 0; i < blocks; ++i)
+        add_block(values, i / CHUNK_BLOCKS * CHUNK_BYTES<Encoding> + i % CHUNK_BLOCKS * OCTETS * 4,
+                  reinterpret_cast<const Block*>(panel)[i], totals);
+      add_tile(totals, sums, pitch);
     });
   }
 };
@@ -209,18 +220,18 @@ struct FixedPanels {
 // With few rows the decoded panel stays in the first-level cache and few weight rows stream at
 // once. With many, a wide stripe reuses each tile of activations while that is in cache.
 inline Index stripe_columns(const Product& p, Index rows) {
-  return p.across || rows > 8 * TILE_ROWS ? 8 * TILE_COLUMNS : TILE_COLUMNS;
+  return p.across || rows > 48 ? STRIPE_COLUMNS : TILE_COLUMNS;
 }
 
-constexpr Index TILED_SCRATCH_BYTES = 8 * PANEL_BYTES;
-static_assert(8 * TILE_COLUMNS <= SPAN && 8 * TILE_COLUMNS % LARGEST_BLOCK == 0);
+constexpr Index TILED_SCRATCH_BYTES = STRIPE_COLUMNS / TILE_COLUMNS * PANEL_BYTES;
+static_assert(STRIPE_COLUMNS <= SPAN && STRIPE_COLUMNS % LARGEST_BLOCK == 0);
 
 template <class F, class Panels>
 void tiled_product(const Product& p, const Patch& patch) {
   fill_zeros(patch.sums, 0, patch.row_count * patch.pitch);
   const Index stripe = stripe_columns(p, patch.row_count);
   // Tiles of even height: a last tile of one or two rows could not keep the multipliers busy.
-  const Index tiles = divide_up(patch.row_count, TILE_ROWS);
+  const Index tiles = divide_up(patch.row_count, Panels::ROWS);
   const Index height = patch.row_count / tiles, taller = patch.row_count % tiles;
   for (Index column = 0; column < patch.columns; column += stripe)
     for (Index start = 0; start < p.depth; start += Panels::DEPTH) {
@@ -230,10 +241,10 @@ void tiled_product(const Product& p, const Patch& patch) {
       for (Index tile = 0, row = 0; tile < tiles; ++tile) {
         const Index count = height + (tile < taller);
         for (Index c = 0, ahead = row + count; c < window.columns; c += TILE_COLUMNS, ++ahead) {
-          if (stripe > TILE_COLUMNS && ahead < min(row + count + TILE_ROWS, patch.row_count))
-            for (Index byte = 0; byte < Panels::DEPTH * Panels::BYTES_PER_VALUE; byte += 64)
-              __builtin_prefetch(patch.rows[ahead] + start * Panels::BYTES_PER_VALUE + byte);
-          Panels::multiply(p, patch.rows + row, count, window, patch.scratch + c / TILE_COLUMNS * PANEL_BYTES,
+          if (stripe > TILE_COLUMNS && ahead < min(row + count + Panels::ROWS, patch.row_count))
+            for (Index byte = 0; byte < Panels::ROW_BYTES; byte += 64)
+              __builtin_prefetch(patch.rows[ahead] + start / Panels::DEPTH * Panels::ROW_BYTES + byte);
+          Panels::multiply(patch.rows + row, count, window, patch.scratch + c / TILE_COLUMNS * PANEL_BYTES,
                            patch.sums + row * patch.pitch + column + c, patch.pitch);
         }
         row += count;

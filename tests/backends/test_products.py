@@ -100,7 +100,9 @@ def test_contraction_across_the_blocks(backend, format, rows):
 
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("left, right", [*PAIRS, ("mxfp6_e3m2", "mxint8"), ("mxfp8_e5m2", "mxfp8")])
+@pytest.mark.parametrize(
+    "left, right", [*PAIRS, ("mxfp6_e3m2", "mxint8"), ("mxfp8_e5m2", "mxfp8"), ("mxfp4", "nvfp4"), ("nvfp4", "mxfp4")]
+)
 def test_quantized_activations_packed_or_on_the_fly(backend, left, right, dtype, rows):
     x, q = varied(rows, 192, dtype=dtype), reference_quantize(varied(48, 192, dtype=dtype), right)
     expected = exact(as_activations(x, left)) @ exact(q).T
@@ -188,6 +190,23 @@ def test_padding_never_reaches_a_product(backend, format, byte, rows):
     room[:rows, :70] = x = varied(rows, 70, dtype=torch.bfloat16)
     out = run(backend, lambda room, q: F.linear(room[:rows, :70], poisoned(q, byte)), room, q)
     assert_product(out, exact(x) @ exact(q).T)
+
+
+@pytest.mark.parametrize("depth", [33, 70])
+@pytest.mark.parametrize("format", MAIN_FORMATS)
+def test_the_padding_of_two_packed_operands_never_meets(backend, format, depth):
+    a, b = reference_quantize(varied(10, depth), format), reference_quantize(varied(19, depth), format)
+    out = run(backend, lambda a, b: F.linear(poisoned(a, 0x7F), poisoned(b, 0xFF)), a, b)
+    assert_product(out, exact(a) @ exact(b).T)
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+@pytest.mark.parametrize("activations", [None, "mxfp4"])
+def test_blocks_full_of_the_largest_values_do_not_overflow(backend, activations, rows):
+    signs = torch.tensor([1.0, -1.0])
+    x = (signs.repeat(rows // 2)[:, None] * torch.full((128,), 6.0 if activations else 7.996)).half()
+    q = reference_quantize(signs.repeat(16)[:, None] * torch.full((128,), 6.0), "mxfp4")
+    assert_product(run(backend, F.linear, x, with_activations(q, activations)), exact(x) @ exact(q).T)
 
 
 @pytest.mark.parametrize("format", MAIN_FORMATS)

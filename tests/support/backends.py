@@ -20,6 +20,7 @@ class Backend:
     setup: Callable[[], AbstractContextManager] = nullcontext
     complete: bool = True  # One that declines some problems by design skips those.
     interpreted: bool = False  # Too slow for the larger cases.
+    slow: bool = False  # Left to `make test-all`.
 
     @contextmanager
     def active(self):
