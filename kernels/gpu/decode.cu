@@ -25,6 +25,7 @@ constexpr bool aligned = MX_ALIGNED;  // Rows start on 16-byte boundaries, and h
 
 constexpr int threads = warps * lanes;
 constexpr int block_rows = tiles * tile_rows;
+static_assert(32 % block_rows == 0, "swizzled scales are evenly spaced only within 32 rows");
 constexpr int word_values = 32 / Format::bits;
 constexpr int chunk_values = 4 * word_values;  // A chunk is one lane's 16 bytes.
 constexpr int chunk_scales = chunk_values > Format::block ? 2 : 1;
@@ -41,13 +42,22 @@ struct Decode {
   Groups groups;
 };
 
-struct WeightRow {
+// A block's first weight row, and a lane's rows counted in bytes from there, which takes fewer
+// registers than pointers. The launcher calls rows aligned only if they are that close together.
+#if MX_ALIGNED
+using Distance = u32;
+#else
+using Distance = i64;
+#endif
+
+struct Lines {
   const u8 *codes, *scales;
+  Distance to_codes[tiles][lane_rows], to_scales[tiles][lane_rows];
 };
 
 struct Chunk {
   Words codes;
-  u32 scales[chunk_scales];
+  u32 scales;  // One byte, or two.
 };
 
 // The activations that meet one chunk, as pairs of neighbours.
@@ -55,45 +65,64 @@ struct Inputs {
   u32 pairs[terms][chunk_values / 2];
 };
 
-using Lines = WeightRow[tiles][lane_rows];
 using Step = Chunk[tiles][lane_rows];
 using Sums = float[tiles][4];
 
-MX_DEVICE WeightRow weight_row(const Decode& p, int group, int row) {
-  if (!p.swizzled) return {p.codes.at(group, row), p.scales.at(group, row)};
+MX_DEVICE i64 first_scale(const Decode& p, int row) {
+  if (!p.swizzled) return row * p.scales.row_stride;
   const i64 tiles_across = (p.depth + 4 * Format::block - 1) / (4 * Format::block);
-  const i64 first_scale = row / 128 * tiles_across * 512 + row % 32 * 16 + row % 128 / 32 * 4;
-  return {p.codes.at(group, row), p.scales.at(group, 0) + first_scale};
+  return row / 128 * tiles_across * 512 + row % 32 * 16 + row % 128 / 32 * 4;
+}
+
+MX_DEVICE Lines lines_of(const Decode& p, int group, int line) {
+  const int first = block_x() * block_rows;
+  Lines lines = {p.codes.at(group, first), p.scales.at(group, 0) + first_scale(p, first), {}, {}};
+#pragma unroll
+  for (int t = 0; t < tiles; ++t) {
+#pragma unroll
+    for (int r = 0; r < lane_rows; ++r) {
+      // Rows past the weight repeat its last one, and their sums are dropped.
+      const int down = clamped(t * tile_rows + 8 * r + line, 0, int(p.columns) - 1 - first);
+      lines.to_codes[t][r] = down * p.codes.row_stride;
+      lines.to_scales[t][r] = down * (p.swizzled ? 16 : p.scales.row_stride);
+    }
+  }
+  return lines;
 }
 
 // Reads no byte past the row's values, and clears the padding that shares a byte with the last one.
-MX_DEVICE u32 load_ragged_word(const u8* row, u32 offset, int values) {
+MX_DEVICE u32 load_ragged_word(const u8* codes, Distance offset, int values) {
   const int bits = clamped(values, 0, word_values) * Format::bits;
   u32 word = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (8 * i < bits) word |= u32(row[offset + i]) << 8 * i;
+    if (8 * i < bits) word |= u32(codes[offset + i]) << 8 * i;
   }
   return bits < 32 ? word & ((1u << bits) - 1) : word;
 }
 
-MX_DEVICE Chunk load_chunk(const Decode& p, const WeightRow& row, int position) {
+MX_DEVICE Chunk load_chunk(const Decode& p, const Lines& lines, int t, int r, int position) {
   // Past the depth an aligned row repeats its last chunk, which meets zeros. A conditional load would
   // end in a register move, and that waits for the data instead of running ahead of it.
   const u32 at = aligned ? clamped(position, 0, int(p.depth) - chunk_values) : position;
   const int left = int(p.depth) - int(at);
   const u32 block = at / Format::block;
-  const u32 scale_offset = block / 4 * (p.swizzled ? 512 : 4) + block % 4, offset = at / (8 / Format::bits);
+  const Distance scale_offset = lines.to_scales[t][r] + (block / 4 * (p.swizzled ? 512 : 4) + block % 4);
+  const Distance offset = lines.to_codes[t][r] + at / (8 / Format::bits);
   Chunk chunk = {};
   if constexpr (aligned) {
-    chunk.codes = load_once(row.codes + offset);
+    chunk.codes = load_once(lines.codes + offset);
+    const u8* scales = lines.scales + scale_offset;
+    chunk.scales = chunk_scales == 2 ? load_two_bytes(scales) : load_byte(scales);
   } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) chunk.codes.at[i] = load_ragged_word(row.codes, offset + 4 * i, left - i * word_values);
-  }
+    for (int i = 0; i < 4; ++i) {
+      chunk.codes.at[i] = load_ragged_word(lines.codes, offset + 4 * i, left - i * word_values);
+    }
 #pragma unroll
-  for (int i = 0; i < chunk_scales; ++i) {
-    if (aligned || i * Format::block < left) chunk.scales[i] = load_byte(row.scales + scale_offset + i);
+    for (int i = 0; i < chunk_scales; ++i) {
+      if (i * Format::block < left) chunk.scales |= u32(lines.scales[scale_offset + i]) << 8 * i;
+    }
   }
   return chunk;
 }
@@ -102,7 +131,7 @@ MX_DEVICE void load_step(Step& step, const Decode& p, const Lines& lines, int po
 #pragma unroll
   for (int t = 0; t < tiles; ++t) {
 #pragma unroll
-    for (int r = 0; r < lane_rows; ++r) step[t][r] = load_chunk(p, lines[t][r], position);
+    for (int r = 0; r < lane_rows; ++r) step[t][r] = load_chunk(p, lines, t, r, position);
   }
 }
 
@@ -167,11 +196,11 @@ MX_DEVICE void multiply_step(Sums& sums, const Step& step, const Inputs& inputs)
 #pragma unroll
       for (int r = 0; r < lane_rows; ++r) {
         const Chunk& chunk = step[t][r];
-        if (4 * turn % Format::block == 0) {
-          scales[t][r] = Format::scale(chunk.scales[4 * turn / Format::block], chunk.codes);
-        }
-        weights[r][0] = Format::pair(chunk.codes.at[word], i, scales[t][r]);
-        weights[r][1] = Format::pair(chunk.codes.at[word], i + 1, scales[t][r]);
+        if (turn == 0) scales[t][r] = Format::scales(chunk.scales, chunk.codes);
+        u32 scale = scales[t][r];
+        if (chunk_scales == 2) scale = 4 * turn < Format::block ? low_halves(scale, scale) : high_halves(scale, scale);
+        weights[r][0] = Format::pair(chunk.codes.at[word], i, scale);
+        weights[r][1] = Format::pair(chunk.codes.at[word], i + 1, scale);
       }
 #pragma unroll
       for (int term = 0; term < terms; ++term) {
@@ -189,16 +218,7 @@ MX_DEVICE void accumulate(Sums& sums, const Decode& p, int group, int first, int
   const bool has_token = line < tile_tokens && first + line < end;
   const u8* input = static_cast<const u8*>(p.input.data);
   const u8* token = has_token ? input + p.input.index(first + line, 0) * input_bytes : nullptr;
-  Lines lines;
-#pragma unroll
-  for (int t = 0; t < tiles; ++t) {
-#pragma unroll
-    for (int r = 0; r < lane_rows; ++r) {
-      // Rows past the weight repeat its last one, and their sums are dropped.
-      const int row = block_x() * block_rows + t * tile_rows + 8 * r + line;
-      lines[t][r] = weight_row(p, group, clamped(row, 0, int(p.columns) - 1));
-    }
-  }
+  const Lines lines = lines_of(p, group, line);
   const int offset = quarter_of(lane) * chunk_values, depth = int(p.depth);
   int start = warp * 4 * chunk_values;
   Step ring[stages];

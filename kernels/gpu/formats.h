@@ -30,12 +30,13 @@ MX_DEVICE u32 e4m3_nans(u32 word) { return ((word & 0x7F7F7F7F) + 0x01010101) & 
 // The top mantissa bit turns code 0 into 2^-127 and code 255 into NaN.
 MX_DEVICE u32 e8m0_pair(u32 code) { return code * 0x00800080 | (code - 1 >= 254 ? 0x00400040 : 0); }
 
+// `scales` gives those of 16 bytes of codes: one twice, or one for each half.
 // `pair` decodes elements i and i + half a word. Its values are too small by the factor `boost`.
 struct MXFP4 {
   static constexpr int bits = 4, block = 32;
   static constexpr float boost = 1;
 
-  static MX_DEVICE u32 scale(u32 code, const Words&) { return e8m0_pair(code); }
+  static MX_DEVICE u32 scales(u32 code, const Words&) { return e8m0_pair(code); }
   static MX_DEVICE u32 pair(u32 word, int i, u32 scale) {
     return multiply_pairs(multiply_pairs(e2m1_pair(word, i), power_pair(126)), scale);
   }
@@ -47,9 +48,10 @@ struct NVFP4 {
   static constexpr int bits = 4, block = 16;
   static constexpr float boost = 2048;
 
-  static MX_DEVICE u32 scale(u32 code, const Words&) {
-    const u32 value = multiply_pairs(e4m3_pair(code * 0x00010001, 0), power_pair(120));
-    return (code & 0x7F) == 0x7F ? nan_pair : multiply_pairs(value, power_pair(115));
+  static MX_DEVICE u32 scales(u32 codes, const Words&) {
+    const u32 word = codes | codes << 8;
+    const u32 values = multiply_pairs(multiply_pairs(e4m3_pair(word, 0), power_pair(120)), power_pair(115));
+    return values | (e4m3_nans(word) >> 7 & 0x00010001) * 0x7FC0;
   }
   static MX_DEVICE u32 pair(u32 word, int i, u32 scale) { return multiply_pairs(e2m1_pair(word, i), scale); }
 };
@@ -59,7 +61,7 @@ struct MXFP8 {
   static constexpr float boost = 1;
 
   // One NaN element makes its row's sums NaN, just as a NaN scale does.
-  static MX_DEVICE u32 scale(u32 code, const Words& words) {
+  static MX_DEVICE u32 scales(u32 code, const Words& words) {
     const u32 nans = e4m3_nans(words.at[0]) | e4m3_nans(words.at[1]) | e4m3_nans(words.at[2]) | e4m3_nans(words.at[3]);
     return nans ? nan_pair : e8m0_pair(code);
   }

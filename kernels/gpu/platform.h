@@ -52,6 +52,7 @@ MX_DEVICE Words load_cached(const void* address) {
 
 MX_DEVICE Words load_once(const void* address) { return load_cached(address); }
 MX_DEVICE u32 load_byte(const u8* address) { return *address; }
+MX_DEVICE u32 load_two_bytes(const u8* address) { return *reinterpret_cast<const u16*>(address); }
 
 // There is no packed bfloat16 multiply. The products are exact, so truncating them loses nothing.
 MX_DEVICE u32 multiply_pairs(u32 a, u32 b) {
@@ -83,7 +84,14 @@ MX_DEVICE void multiply_tile(float (&sums)[4], const u32 (&weights)[1][2], const
 
 namespace mx {
 
-MX_DEVICE int thread_index() { return threadIdx.x; }
+// Read afresh at each use, so that what follows from it does not sit in registers through a hot loop.
+MX_DEVICE int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0);
+  return index;
+}
+
 MX_DEVICE int block_x() { return blockIdx.x; }
 MX_DEVICE int block_y() { return blockIdx.y; }
 MX_DEVICE void barrier() { __syncthreads(); }
@@ -128,6 +136,12 @@ MX_DEVICE u32 load_byte(const u8* address) {
   u32 byte;
   asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(byte) : "l"(address));
   return byte;
+}
+
+MX_DEVICE u32 load_two_bytes(const u8* address) {
+  u32 bytes;
+  asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(bytes) : "l"(address));
+  return bytes;
 }
 
 // Before sm_90 the only packed bfloat16 arithmetic is fused, so this adds minus zero.

@@ -34,15 +34,16 @@ def _small_rows(rows: int, limit: int) -> int:
 
 
 def shrunk(kernel: Kernel, problem: Problem) -> Problem:
-    """A small problem of the same kind that the kernel still accepts."""
-    narrow = replace(problem, depth=_small_size(problem.depth), columns=_small_size(problem.columns))
-    if problem.groups:
-        groups = min(problem.groups, SMALL_GROUPS)
-        rows = _small_rows(divide_up(problem.rows * groups, problem.groups), 2 * SMALL_SIZE)
-        small = replace(narrow, rows=rows, groups=groups)
-    else:
-        small = replace(narrow, rows=_small_rows(problem.rows, SMALL_SIZE))
-    candidates = small, narrow, replace(problem, rows=small.rows, groups=small.groups)
+    """The smallest problem of the same kind that the kernel still accepts."""
+    groups = problem.groups and min(problem.groups, SMALL_GROUPS)
+    rows = divide_up(problem.rows * groups, problem.groups) if groups and problem.groups else problem.rows
+    narrow = replace(problem, depth=_small_size(problem.depth), columns=_small_size(problem.columns), groups=groups)
+    limits = [SMALL_SIZE << step for step in range((rows // SMALL_SIZE).bit_length() + 1)]
+    candidates = (
+        replace(base, rows=_small_rows(rows, limit))
+        for base in (narrow, replace(problem, groups=groups))
+        for limit in limits
+    )
     return next((candidate for candidate in candidates if kernel.declines(candidate) is None), problem)
 
 

@@ -101,10 +101,14 @@ def _excluded(backend: str, is_step: bool) -> bool:
     return f"-{backend}" in names or (bool(allowed) and backend not in allowed)
 
 
-def _candidates(operation: str) -> list[Kernel]:
+def all_kernels() -> list[Kernel]:
+    """In order of preference."""
     kernels = [kernel for backend in BACKENDS for kernel in import_module(f"mxtensor._backends.{backend}").KERNELS]
-    offered = [kernel for kernel in (*kernels, *_registered) if kernel.operation == operation]
-    return sorted(offered, key=lambda kernel: BACKENDS.index(kernel.backend))
+    return sorted((*kernels, *_registered), key=lambda kernel: BACKENDS.index(kernel.backend))
+
+
+def _candidates(operation: str) -> list[Kernel]:
+    return [kernel for kernel in all_kernels() if kernel.operation == operation]
 
 
 def _needs_check(kernel: Kernel, problem: Problem) -> bool:

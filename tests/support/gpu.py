@@ -1,4 +1,4 @@
-"""Descriptions of the cards that we target, and ways to test for them without one."""
+"""Marks the tests that need a card, and lets the others pose as one."""
 
 import warnings
 from contextlib import contextmanager
@@ -8,23 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-from mxtensor._backends.interface import DESCRIPTIONS, Device
+from mxtensor._backends.interface import DESCRIPTIONS
 from mxtensor._backends.selection import forget_choices
+from tests.support.ahead_of_time import CARDS
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-CARDS = {
-    arch: Device("cuda", 0, arch, processors, kilobytes * 1024)
-    for arch, processors, kilobytes in [
-        ("sm_80", 108, 163),
-        ("sm_89", 128, 99),
-        ("sm_90", 132, 227),
-        ("sm_100", 148, 227),
-        ("sm_120", 170, 99),
-        ("gfx942", 304, 64),
-        ("gfx950", 256, 160),
-    ]
-}
 
 
 @contextmanager

@@ -98,6 +98,11 @@ inline Words load_cached(const void* address) {
 inline Words load_once(const void* address) { return load_cached(address); }
 inline u32 load_byte(const u8* address) { return *address; }
 
+inline u32 load_two_bytes(const u8* address) {
+  if (reinterpret_cast<uintptr_t>(address) % 2) host::status = host::misaligned_load;
+  return address[0] | address[1] << 8;
+}
+
 inline u32 multiply_pairs(u32 a, u32 b) {
   const float low = host::half_of(a, 0) * host::half_of(b, 0), high = host::half_of(a, 1) * host::half_of(b, 1);
   return lanes == 32 ? host::rounded(low) | host::rounded(high) << 16 : high_halves(as_bits(low), as_bits(high));

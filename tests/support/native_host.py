@@ -16,7 +16,7 @@ from mxtensor._backends.native import decode, programs
 from tests.support.gpu import no_fallback, posing_as
 
 SHIM = Path(__file__).with_suffix(".cpp")
-FAULTS = {1: "the launch does not fit the kernel", 2: "a 16-byte load is misaligned", 3: "threads wait for ever"}
+FAULTS = {1: "the launch does not fit the kernel", 2: "a wide load is misaligned", 3: "threads wait for ever"}
 
 
 @cache

@@ -34,6 +34,7 @@ TILE_COLUMNS = 16
 BLOCK_THREADS = (128, 256, 512)
 MAX_GROUPS = 65534  # One less than a grid's height.
 MAX_SIZE = 2**27  # Positions along one axis are 32-bit; addresses are not.
+MAX_ROW_STRIDE = 2**26  # The aligned kernel reaches a block's rows by 32-bit distances.
 
 ARGUMENTS = struct.Struct(f"4q2d{DENSE * 3}{ROWS * 3}{GROUPS}")
 
@@ -107,6 +108,15 @@ def program(format: Format, dtype: torch.dtype, settings: Settings, aligned: boo
     return programs.Program("decode", tuple(zip(names, values, strict=True)))
 
 
+def _is_aligned(a: Tensor, format: Format, data: tuple[int, ...], scale: tuple[int, ...]) -> bool:
+    """Whether the kernel may load 16 bytes of codes or activations at once, and their scales at once."""
+    depth = a.shape[1]
+    if depth == 0 or depth % 32 or max(data[2], scale[2]) >= MAX_ROW_STRIDE:
+        return False
+    wide, narrow = a.data_ptr() | data[0] | data[1] | data[2], scale[0] | scale[1] | scale[2]
+    return wide % 16 == 0 and narrow % (32 // format.block) == 0
+
+
 def product(p: Product) -> Tensor:
     assert isinstance(p.a, Tensor)
     # Locals keep every temporary alive until the launch is queued.
@@ -119,8 +129,9 @@ def product(p: Product) -> Tensor:
     if offsets is not None and offsets.shape[0] == 0:
         return out.zero_()
     swizzled = b.layout == SWIZZLED
-    data, scale = rows_fields(b.data), rows_fields(b.scale.unsqueeze(-2) if swizzled else b.scale)
-    aligned = depth > 0 and depth % 32 == 0 and (a.data_ptr() | data[0] | data[1] | data[2]) % 16 == 0
+    data = rows_fields(b.data)
+    scale = (b.scale.data_ptr(), (0, *b.scale.stride())[-2], 0) if swizzled else rows_fields(b.scale)
+    aligned = _is_aligned(a, b.format, data, scale)
     # A block for each group and one for the rows past them; or for each row, if those are fewer.
     slots = 1 if offsets is None else min(rows, offsets.shape[0] + 1)
     device = describe_device(a.device)

@@ -1,0 +1,46 @@
+"""Runs the native kernels at the edges of their tensors. test_native.py starts it under AddressSanitizer."""
+
+import sys
+from itertools import product
+
+import torch
+
+from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends.examples import sample, sample_packed
+from mxtensor._backends.interface import Product
+from mxtensor._backends.native import decode, finish
+from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4
+from mxtensor._layouts import CANONICAL, SWIZZLED
+from tests.support.native_host import on_host
+
+FLAGS = ("-O0", "-fsanitize=address,undefined", "-fsanitize-recover=address")
+OFFSETS = [[1, 1, 2], [99, 100, 101], [-5, 1, -7], [2, 1, 0], [2**31 - 1, -(2**31), 2**31 - 1], [0, 0, 0]]
+
+
+def exercise(format, dtype):
+    for depth, layout in product((96, 1, 77), (CANONICAL, SWIZZLED)):
+        b = sample_packed(format, 17, depth).arranged(layout)
+        decode.product(Product(sample(3, depth, dtype=dtype), b, dtype, sample(17, dtype=dtype)))
+    # Fewer rows than groups and more, which map blocks to groups differently.
+    for rows, ends in product((2, 9), OFFSETS):
+        offsets = torch.tensor(ends, dtype=torch.int32)
+        decode.product(Product(sample(rows, 32, dtype=dtype), sample_packed(format, 3, 5, 32), dtype, None, offsets))
+        finish.finish(Epilogue(sample(rows, 8), dtype, sample(rows, 1), sample(3, 8, 1), sample(8), offsets))
+
+
+def main(extent):
+    cases = [("sm_90", NVFP4, torch.bfloat16)]
+    if extent == "all":
+        cases = product(("sm_90", "gfx942"), (MXFP4, NVFP4, MXFP8), FLOAT_DTYPES)
+    for arch, format, dtype in cases:
+        with on_host(arch, flags=FLAGS), decode.forcing(decode.Settings(2, 2, 2)):
+            exercise(format, dtype)
+    print("CONTROL", file=sys.stderr, flush=True)
+    with on_host("sm_90", flags=FLAGS), decode.forcing(decode.Settings(2, 2, 2)):
+        b = sample_packed(NVFP4, 17, 96)
+        short = b._replace(scale=b.scale[:16].clone())
+        decode.product(Product(sample(1, 96, dtype=torch.bfloat16), short, torch.bfloat16))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

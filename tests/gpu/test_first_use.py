@@ -1,0 +1,175 @@
+"""A GPU kernel is trusted only after it agrees with the reference, and a bad one is survived."""
+
+import threading
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mxtensor as mx
+from mxtensor._backends import examples, first_use, reference, selection
+from mxtensor._backends.interface import Kernel, Problem
+from mxtensor._backends.native import programs
+from mxtensor._backends.native.compilers import CompileError
+from mxtensor._formats import MXFP4, NVFP4
+from mxtensor._layouts import SWIZZLED
+from tests.support.ahead_of_time import CARDS
+from tests.support.gpu import posing_as
+from tests.support.numerics import assert_product, assert_same_bytes, exact, reference_quantize, varied
+
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def offer(monkeypatch):
+    """Makes a function the only GPU kernel on a card that CPU tensors pose as."""
+    monkeypatch.setattr(selection, "_faults", {})
+
+    def offer(run, operation="product", declines=lambda problem: None, **options):
+        kernel = Kernel("vendor.planted", operation, declines, run, **options)
+        monkeypatch.setattr("mxtensor._backends.vendor.KERNELS", (kernel,))
+
+    with posing_as("sm_90"), mx.use_backends("vendor", "reference"):
+        yield offer
+
+
+def multiply(rows=3, format="mxfp4"):
+    x, q = varied(rows, 1024, dtype=BF16), reference_quantize(varied(512, 1024), format)
+    assert_product(F.linear(x, q), exact(x) @ exact(q).T)
+    return mx.explain(x, q)
+
+
+def test_a_good_kernel_is_checked_once_for_each_kind_of_problem(offer):
+    seen = []
+    offer(lambda p: seen.append((len(p.a), p.columns, p.b.format)) or reference.product(p))
+    assert multiply(3).kernel == multiply(4).kernel == multiply(3, "nvfp4").kernel == "vendor.planted"
+    assert seen == [(4, 256, MXFP4), (3, 512, MXFP4), (4, 512, MXFP4), (4, 256, NVFP4), (3, 512, NVFP4)]
+
+
+def raises(p):
+    raise RuntimeError("no kernel image")
+
+
+def drops_a_row(p):
+    return reference.product(p).index_fill_(0, torch.tensor(0), 0)
+
+
+FAULTS = {
+    "no kernel image": raises,
+    "relative norm": drops_a_row,
+    "by nan": lambda p: reference.product(p) * torch.nan,
+    "by 0.03": lambda p: reference.product(p) * 1.035,
+    "of shape": lambda p: reference.product(p).T,
+    "not torch.bfloat16": lambda p: reference.product(p).float(),
+    "differs": lambda p: reference.product(p._replace(b=p.b._replace(scale=p.b.scale.roll(1, -1)))),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_bad_kernel_gives_way_with_one_warning(offer, message):
+    offer(FAULTS[message])
+    with pytest.warns(RuntimeWarning, match=rf"vendor\.planted failed on cpu:0 \(sm_90\).*{message}") as caught:
+        explanation, _ = multiply(), multiply(40)
+    assert len(caught) == 1
+    assert explanation.kernel == "reference.product" and message in explanation.declined["vendor.planted"]
+
+
+def test_a_fault_in_one_format_leaves_the_others_alone(offer):
+    offer(lambda p: raises(p) if p.b.format == NVFP4 else reference.product(p))
+    with pytest.warns(RuntimeWarning):
+        assert multiply(format="nvfp4").kernel == "reference.product"
+    assert multiply(format="mxfp4").kernel == "vendor.planted"
+
+
+def test_one_wrong_code_fails_a_quantizer_even_if_only_for_transposed_input(offer):
+    def quantize(x, *arguments):
+        data, scale = reference.quantize(x, *arguments)
+        data[-1, -1] ^= not x.is_contiguous()
+        return data, scale
+
+    offer(quantize, "quantize")
+    x = varied(64, 64)
+    with pytest.warns(RuntimeWarning, match="1 of its 2048 codes"):
+        assert_same_bytes(mx.quantize(x, "mxfp4", axis=0), reference_quantize(x, "mxfp4", axis=0))
+
+
+@pytest.mark.parametrize("takes_any_rank", [False, True])
+def test_a_kernel_that_fails_only_on_the_real_shape_hands_it_over(offer, takes_any_rank):
+    attempts = []
+    offer(
+        lambda p: reference.product(p) if p.columns == 256 else raises(attempts.append(1)),
+        takes_any_rank=takes_any_rank,
+    )
+    x, q = varied(2, 3, 64), reference_quantize(varied(512, 64), "mxfp4")
+    with pytest.warns(RuntimeWarning, match="no kernel image"):
+        for _ in range(2):
+            assert_product(F.linear(x, q), exact(x) @ exact(q).T)
+    assert attempts == [1]
+
+
+@pytest.mark.parametrize("full_at", [256, 512], ids=["check", "call"])
+def test_running_out_of_memory_is_not_held_against_a_kernel(offer, full_at):
+    errors = [torch.OutOfMemoryError("full")]
+
+    def run(p):
+        if errors and p.columns == full_at:
+            raise errors.pop()
+        return reference.product(p)
+
+    offer(run)
+    with pytest.raises(torch.OutOfMemoryError):
+        multiply()
+    assert multiply().kernel == "vendor.planted"
+
+
+def test_a_forced_kernel_that_fails_is_an_error(offer):
+    offer(raises)
+    x, q = varied(1, 64), reference_quantize(varied(16, 64), "mxfp4")
+    with mx.use_backends("vendor"), pytest.warns(RuntimeWarning), pytest.raises(RuntimeError, match="no kernel image"):
+        F.linear(x, q)
+
+
+def test_a_missing_compiler_is_survived(offer, monkeypatch):
+    def launcher(program, device):
+        raise CompileError("there is no compiler")
+
+    monkeypatch.setattr(programs, "launcher", launcher)
+    with mx.use_backends("native", "reference"), pytest.warns(RuntimeWarning, match="native.decode .*no compiler"):
+        assert multiply().kernel == "reference.product"
+
+
+def test_the_check_neither_feels_nor_changes_the_callers_state(offer):
+    states = []
+    offer(lambda p: states.append((torch.is_autocast_enabled("cpu"), threading.get_ident())) or reference.product(p))
+    problem = Problem("product", replace(CARDS["sm_90"], type="cpu"), NVFP4, BF16, 2, 64, columns=16, out_dtype=BF16)
+    seed = torch.get_rng_state()
+    with torch.autocast("cpu"), torch.device("meta"), torch.inference_mode(), warnings.catch_warnings(action="error"):
+        assert selection.select(problem).name == "vendor.planted"
+    ((autocast, thread),) = states
+    assert not autocast and thread != threading.get_ident()
+    assert torch.equal(torch.get_rng_state(), seed)
+
+
+def test_an_operation_without_an_example_never_runs_unchecked(offer):
+    offer(raises, "novel")
+    problem = Problem("novel", CARDS["sm_90"], None, BF16, 1, 1)
+    assert "no example" in selection.explain_problem(problem).declined["vendor.planted"]
+
+
+def test_every_gpu_kernel_has_an_example_and_a_reference():
+    pytest.importorskip("mxtensor.training")
+    kernels = selection.all_kernels()
+    on_gpus = {kernel.operation for kernel in kernels if kernel.backend in ("native", "vendor", "triton")}
+    assert on_gpus >= {"product", "quantize", "finish"}
+    assert on_gpus <= examples.MAKERS.keys()
+    assert on_gpus <= {kernel.operation for kernel in kernels if kernel.backend == "reference"}
+
+
+def test_the_small_problem_is_of_the_same_kind():
+    kernel = Kernel("vendor.planted", "product", lambda problem: None, raises)
+    problem = Problem("product", CARDS["sm_100"], NVFP4, BF16, 5000, 2880, SWIZZLED, columns=7169, groups=32)
+    assert first_use.shrunk(kernel, problem) == replace(problem, rows=253, depth=320, columns=257, groups=4)
+    picky = replace(kernel, declines=lambda problem: "too few rows" if problem.rows < 1000 else None)
+    assert first_use.shrunk(picky, problem) == replace(problem, rows=1021, depth=320, columns=257, groups=4)

@@ -1,0 +1,184 @@
+"""The CUDA and HIP sources compile to good code for every card, and compiled code is cached safely."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import pytest
+import torch
+
+from mxtensor._backends.native import compilers, decode, finish, programs
+from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4
+from tests.support.ahead_of_time import CARDS, cuobjdump
+
+NVIDIA = [arch for arch in CARDS if arch.startswith("sm_")]
+AMD = [arch for arch in CARDS if arch.startswith("gfx")]
+
+
+def compiler_for(arch, kind):
+    if kind == "runtime":
+        path = None if arch in NVIDIA else os.environ.get("MXTENSOR_TEST_HIPRTC")
+        found = compilers.RuntimeCompiler(path, "hiprtc") if path else compilers.runtime_compiler(arch in NVIDIA)
+        return found or pytest.skip("needs NVRTC" if arch in NVIDIA else "needs hipRTC; set MXTENSOR_TEST_HIPRTC")
+    if arch in NVIDIA:
+        return compilers.command_compiler(True) or pytest.skip("needs nvcc on PATH")
+    clang = os.environ.get("MXTENSOR_TEST_CLANG") or shutil.which("amdclang++") or shutil.which("clang")
+    found = clang and compilers.CommandCompiler(clang)
+    if not found or int(re.search(r"version (\d+)", found.identity)[1]) < 20:
+        pytest.skip("needs clang 20 or later, on PATH or in MXTENSOR_TEST_CLANG")
+    return found
+
+
+def nvidia_code(compiler, program, arch):
+    triton = pytest.importorskip("triton", reason="Triton brings the disassembler")
+    cubin = compiler.compile(program.source, arch, program.options)
+    usage = cuobjdump(cubin, "-res-usage")
+    assert f"Function mx_{program.name}:" in usage
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+    return code, *(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("STACK", "SHARED"))
+
+
+def amd_code(compiler, program, arch):
+    code = compiler.compile(program.source, arch, [*program.options, "-S"]).decode()
+    fields = ("private_segment_fixed_size", "vgpr_spill_count", "group_segment_fixed_size")
+    scratch, spills, shared = (int(re.search(rf"\.{field}:\s*(\d+)", code)[1]) for field in fields)
+    return code, scratch + spills, shared
+
+
+def check(program, arch, kind, wide_loads):
+    code, spilled, shared = (nvidia_code if arch in NVIDIA else amd_code)(compiler_for(arch, kind), program, arch)
+    assert spilled == 0 and shared <= 48 * 1024, program
+    assert len(re.findall(r"LDG\S*\.128|global_load_dwordx4", code)) >= wide_loads, program
+    if program.name == "decode":
+        assert re.search(r"HMMA\.16816\.F32\.BF16|v_mfma_f32_16x16x16_bf16", code), program
+
+
+def check_decode(arch, kind, format, dtype, setting):
+    # Every chunk of weights, before the loop and in it, and the activations that meet it.
+    weight_loads = 2 * setting.tiles * setting.stages * (2 if arch in NVIDIA else 1)
+    input_loads = setting.stages * dtype.itemsize * 8 // format.element.bits
+    check(decode.program(format, dtype, setting, True), arch, kind, weight_loads + input_loads)
+
+
+def best_kind(arch):
+    return "runtime" if arch in NVIDIA else "command"
+
+
+@pytest.mark.parametrize("arch, format", list(zip(CARDS, [MXFP4, MXFP8, NVFP4] * 3, strict=False)), ids=str)
+def test_the_usual_decode_kernel(arch, format):
+    setting = decode.choose_settings(CARDS[arch], torch.bfloat16, 16384, 1)
+    check_decode(arch, best_kind(arch), format, torch.bfloat16, setting)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("format", [MXFP4, NVFP4, MXFP8], ids=str)
+@pytest.mark.parametrize("arch", CARDS)
+def test_every_decode_kernel_that_can_be_chosen(arch, format, dtype):
+    for setting in {decode.choose_settings(CARDS[arch], dtype, columns, 1) for columns in range(16, 2**17, 64)}:
+        assert setting in decode.candidates(CARDS[arch], dtype)
+        check_decode(arch, best_kind(arch), format, dtype, setting)
+    check(decode.program(format, dtype, decode.RAGGED, False), arch, best_kind(arch), wide_loads=0)
+
+
+def quick_on(*archs):
+    return [pytest.param(arch, marks=[] if arch in archs else [pytest.mark.slow]) for arch in CARDS]
+
+
+@pytest.mark.parametrize("arch", quick_on("sm_100", "gfx950"))
+def test_the_epilogue(arch):
+    check(finish.PROGRAM, arch, best_kind(arch), wide_loads=2)
+
+
+@pytest.mark.parametrize("arch", quick_on("sm_90", "gfx942"))
+def test_the_other_compiler(arch):
+    setting = decode.choose_settings(CARDS[arch], torch.bfloat16, 16384, 1)
+    if arch in NVIDIA:
+        return check_decode(arch, "command", NVFP4, torch.bfloat16, setting)
+    program = decode.program(NVFP4, torch.bfloat16, setting, True)
+    for kind in ("command", "runtime") if arch == "gfx942" else ("command",):  # gfx950 needs ROCm 7's hipRTC.
+        image = compiler_for(arch, kind).compile(program.source, arch, program.options)
+        assert image.startswith(b"\x7fELF") and b"mx_decode.kd" in image and arch.encode() in image
+
+
+@pytest.mark.parametrize("arch, kind", list(product(["sm_90", "gfx942"], ["runtime", "command"])))
+def test_a_refusal_quotes_the_compiler(arch, kind, tmp_path):
+    source = tmp_path / "broken.cu"
+    source.write_text("#error planted mistake\n")
+    with pytest.raises(compilers.CompileError, match="planted mistake"):
+        compiler_for(arch, kind).compile(source, arch, [])
+
+
+class Counting:
+    def __init__(self, identity="one", fails=False):
+        self.identity, self.fails, self.count = identity, fails, 0
+
+    def compile(self, source, arch, options):
+        self.count += 1
+        if self.fails:
+            raise compilers.CompileError(f"{self.identity} is too old")
+        return repr((self.identity, source.read_text(), arch, options)).encode()
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """The compilers that `build` finds, with sources and a cache of the test's own."""
+    found = [Counting()]
+    sources = shutil.copytree(programs.source_folder(), tmp_path / "sources")
+    monkeypatch.setenv("MXTENSOR_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(programs, "source_folder", lambda: sources)
+    monkeypatch.setattr(programs, "available_compilers", lambda arch: found)
+    return found
+
+
+def test_the_cache_is_used_until_anything_changes(installed):
+    (compiler,) = installed
+    assert programs.build(finish.PROGRAM, "sm_90") == programs.build(finish.PROGRAM, "sm_90")
+    assert compiler.count == 1
+    programs.build(finish.PROGRAM, "sm_80")
+    programs.build(finish.PROGRAM._replace(macros=(("THREADS", 64),)), "sm_90")
+    for name in ("finish.cu", "platform.h"):
+        (programs.source_folder() / name).write_text("// Edited.")
+        programs.build(finish.PROGRAM, "sm_90")
+    compiler.identity = "newer"
+    programs.build(finish.PROGRAM, "sm_90")
+    assert compiler.count == 6
+
+
+@pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"?"])
+def test_a_damaged_entry_is_rebuilt(installed, damage):
+    image = programs.build(finish.PROGRAM, "sm_90")
+    (path,) = programs.cache_folder().iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert programs.build(finish.PROGRAM, "sm_90") == programs.build(finish.PROGRAM, "sm_90") == image
+    assert installed[0].count == 2
+
+
+def test_racing_builds_leave_one_whole_entry(installed):
+    with ThreadPoolExecutor(8) as pool:
+        (image,) = set(pool.map(lambda _: programs.build(finish.PROGRAM, "sm_90"), range(32)))
+    (path,) = programs.cache_folder().iterdir()
+    assert path.read_bytes().endswith(image)
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(installed, tmp_path):
+    (tmp_path / "cache").write_text("a file, where a folder should be")
+    assert programs.build(finish.PROGRAM, "sm_90").startswith(b"('one'")
+
+
+def test_the_next_compiler_is_tried_and_the_last_error_has_a_remedy(installed):
+    installed[:] = Counting("first", fails=True), Counting("second")
+    assert programs.build(finish.PROGRAM, "sm_90").startswith(b"('second'")
+    installed.pop()
+    with pytest.raises(compilers.CompileError, match="first is too old"):
+        programs.build(finish.PROGRAM, "sm_90")
+    installed.clear()
+    with pytest.raises(compilers.CompileError, match="install nvidia-cuda-nvrtc"):
+        programs.build(finish.PROGRAM, "sm_90")
