@@ -1,6 +1,6 @@
 """Compiles Triton kernels for cards that are not here, from the arguments that their launchers pass.
 
-    def launches(format):  # A module-level function. Its tensors are on the CPU, and nothing runs.
+    def launches(format):  # A module-level function. Its tensors are CPU or meta ones, and nothing runs.
         casts.quantize(torch.empty(256, 256), Format.named(format), "floor", None)
 
     (kernel,) = compiled("sm_90", launches, "mxfp4")
@@ -14,15 +14,17 @@ import os
 import re
 import subprocess
 import tempfile
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from unittest import mock
 
 import pytest
+import torch
 
-from mxtensor._backends.interface import Device
-from mxtensor._backends.triton import settings, triton_version
+from mxtensor._backends.interface import DESCRIPTIONS, Device
+from mxtensor._backends.triton import triton_version
 
 CARDS = {
     arch: Device("cuda", 0, arch, processors, kibibytes * 1024)
@@ -69,7 +71,7 @@ def compiled(arch, function, *arguments, **keywords):
 
 @cache
 def _worker():
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DEFAULT_FP_FUSION="0"):
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         pool.submit(int).result()  # Starts it while the variable is set.
     return pool
@@ -78,12 +80,13 @@ def _worker():
 def compile_here(arch, function, *arguments, **keywords):
     from mxtensor._backends.triton.launch import recording
 
-    with settings.imitating(CARDS[arch]), recording() as launches:
+    posing = {torch.device(place): CARDS[arch] for place in ("cpu", "meta")}
+    with mock.patch.dict(DESCRIPTIONS, posing), recording() as launches:
         function(*arguments, **keywords)
     try:
         return [_describe(_compile(launch, CARDS[arch]), arch) for launch in launches]
     except Exception as error:  # Triton's own errors do not survive pickling.
-        raise RuntimeError(f"compiling for {arch} failed: {error}") from error
+        raise RuntimeError(f"compiling for {arch} failed:\n{traceback.format_exc()}") from error
 
 
 def _compile(launch, card):

@@ -5,6 +5,7 @@ import torch
 from mxtensor._backends.triton import triton_version
 from tests.support import interpreter
 from tests.support.backends import Backend
+from tests.support.gpu import no_fallback
 
 
 @contextmanager
@@ -16,6 +17,6 @@ def interpreting():
 if triton_version() is None:
     BACKENDS = []
 elif torch.cuda.is_available():
-    BACKENDS = [Backend("triton-cuda", ("triton",), "cuda")]
+    BACKENDS = [Backend("triton-cuda", ("triton",), "cuda", no_fallback)]
 else:
     BACKENDS = [Backend("triton", ("triton",), setup=interpreting, interpreted=True)]

@@ -19,22 +19,21 @@ from mxtensor._backends.triton.elements import (
     decode,
     decode_scale,
     from_bits,
-    narrow,
-    widen,
 )
 from mxtensor._backends.triton.launch import launch, loop_count
 from mxtensor._backends.triton.tiles import (
     PackedRows,
     Strided,
-    addresses,
     as_stack,
     join_pairs,
     load_code_pairs,
     load_scales,
+    load_values,
     packed_rows,
     row_values,
     store_codes,
     store_scales,
+    store_values,
     strided,
 )
 from mxtensor._formats import Format
@@ -66,6 +65,7 @@ def quantize_kernel(
     RULE: tl.constexpr,
     REFINE: tl.constexpr,
     SWIZZLED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -73,9 +73,7 @@ def quantize_kernel(
     BLOCKS: tl.constexpr = WIDTH // F.block
     matrix, rows, start = locate_tile(row_tiles, column_tiles, ROWS, WIDTH)
     live = rows < row_count
-    columns = start + tl.arange(0, WIDTH)[None, :]
-    mask = live[:, None] & (columns < length)
-    values = widen(tl.load(addresses(x, matrix, rows[:, None], columns), mask, other=0.0))
+    values = load_values(x, matrix, rows, live, start, length, WIDTH, TRANSPOSED)
     row_scale = row_values(global_scale, matrix, rows, live)[:, None, None] if F.has_global_scale else None
     codes, scales = quantize_blocks(tl.reshape(values, (ROWS, BLOCKS, F.block)), row_scale, F, RULE, REFINE)
     if rounded is None:
@@ -84,7 +82,7 @@ def quantize_kernel(
     else:
         steps = decode_scale(scales, F) * (1 / HEADROOM if F.has_global_scale else 1.0)
         values = tl.reshape(decode(codes, F) * steps, (ROWS, WIDTH))
-        tl.store(addresses(rounded, matrix, rows[:, None], columns), narrow(values, tl.bfloat16), mask)
+        store_values(rounded, matrix, rows, live, start, length, values)
 
 
 @triton.jit
@@ -110,9 +108,7 @@ def dequantize_kernel(
         values *= row_values(global_scale, matrix, rows, live)[:, None]
     elif F.has_global_scale:
         values *= 1 / HEADROOM
-    columns = start + tl.arange(0, WIDTH)[None, :]
-    values = narrow(values, out.pointer.dtype.element_ty)
-    tl.store(addresses(out, matrix, rows[:, None], columns), values, live[:, None] & (columns < packed.length))
+    store_values(out, matrix, rows, live, start, packed.length, values)
 
 
 @triton.jit
@@ -131,9 +127,7 @@ def row_maxima_kernel(
     live = rows < row_count
     top = tl.full((ROWS, WIDTH), 0, tl.int32)
     for step in range(steps):
-        columns = tl.cast(step, tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
-        values = tl.load(addresses(x, matrix, rows[:, None], columns), live[:, None] & (columns < length), other=0.0)
-        bits = magnitude_bits(widen(values))
+        bits = magnitude_bits(load_values(x, matrix, rows, live, tl.cast(step, tl.int64) * WIDTH, length, WIDTH, False))
         top = tl.maximum(top, tl.where(bits < INFINITY_BITS, bits, 0))
     maxima = from_bits(tl.max(top, 1))
     if AS_GLOBAL_SCALE:
@@ -149,10 +143,12 @@ def _stacks(main: Tensor, *others: Tensor | None, merge: bool = True) -> list[An
     return stacks
 
 
+def _is_transposed(x: Tensor) -> bool:
+    return x.shape[1] > 1 and x.stride(1) == 1 and x.stride(2) > 1
+
+
 def _tile(operation: str, x: Tensor) -> settings.CastTile:
-    _, rows, length = x.shape
-    transposed = rows > 1 and x.stride(1) < x.stride(2)
-    return settings.cast_tile(operation, settings.device_of(x), rows, length, transposed)
+    return settings.cast_tile(operation, settings.device_of(x), x.shape[1], x.shape[2], _is_transposed(x))
 
 
 def _quantize(
@@ -174,7 +170,8 @@ def _quantize(
         x.device,
         *(strided(x), strided(global_scale), packed and packed_rows(packed), strided(rounded)),
         *(rows, length, row_tiles, column_tiles),
-        *(codec(format), scale_rule(format, rule, x.dtype), refine, swizzled, tile.rows, tile.width),
+        *(codec(format), scale_rule(format, rule, x.dtype), refine),
+        *(swizzled, _is_transposed(x), tile.rows, tile.width),
         num_warps=tile.warps,
     )
 

@@ -13,7 +13,7 @@ from mxtensor._backends.interface import Product
 from mxtensor._backends.triton.elements import narrow, widen
 from mxtensor._backends.triton.launch import launch, loop_count
 from mxtensor._backends.triton.settings import Tiling
-from mxtensor._backends.triton.tiles import Strided, addresses, row_values, strided
+from mxtensor._backends.triton.tiles import Strided, addresses, strided
 from mxtensor._layouts import divide_up
 
 BAND = tl.constexpr(8)  # Row tiles that run side by side, and so share each weight tile in the L2 cache.
@@ -32,12 +32,22 @@ class Work(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """`out = sums * (row_scale * unit) * (column_scale * unit) * alpha + beta * bias`, each part optional."""
+    """`out = sums * (row_scale * unit) * (column_scale * unit) * alpha + beta * bias`, each part optional.
 
-    out: Any
+    It holds no `Strided`, because Triton 3.6 loses the constants of a tuple inside a tuple.
+    """
+
+    out: Any  # Contiguous along its rows.
+    out_split_stride: Any
+    out_row_stride: Any
     row_scale: Any = None
+    row_scale_stride: Any = 0
     column_scale: Any = None
+    column_scale_group_stride: Any = 0
+    column_scale_stride: Any = 0
     bias: Any = None
+    bias_row_stride: Any = 0
+    bias_column_stride: Any = 0
     unit: Any = 1.0
     alpha: Any = 1.0
     beta: Any = 1.0
@@ -88,6 +98,14 @@ def locate(
 
 
 @triton.jit
+def _store(
+    finish: Finish, values: tl.tensor, split: tl.tensor, rows: tl.tensor, columns: tl.tensor, mask: tl.tensor
+) -> None:
+    lines = finish.out + tl.cast(split, tl.int64) * finish.out_split_stride + rows * finish.out_row_stride
+    tl.store(lines[:, None] + columns[None, :], narrow(values, finish.out.dtype.element_ty), mask)
+
+
+@triton.jit
 def store_results(
     finish: Finish,
     sums: tl.tensor,
@@ -100,16 +118,16 @@ def store_results(
 ) -> None:
     mask = live_rows[:, None] & live_columns[None, :]
     if finish.row_scale is not None:
-        sums *= (row_values(finish.row_scale, 0, rows, live_rows) * finish.unit)[:, None]
+        scales = tl.load(finish.row_scale + rows * finish.row_scale_stride, live_rows, other=1.0)
+        sums *= (scales * finish.unit)[:, None]
     if finish.column_scale is not None:
-        sums *= (row_values(finish.column_scale, group, columns, live_columns) * finish.unit)[None, :]
+        at = tl.cast(group, tl.int64) * finish.column_scale_group_stride + columns * finish.column_scale_stride
+        sums *= (tl.load(finish.column_scale + at, live_columns, other=1.0) * finish.unit)[None, :]
     sums *= finish.alpha
     if finish.bias is not None:
-        sums += (
-            widen(tl.load(addresses(finish.bias, 0, rows[:, None], columns[None, :]), mask, other=0.0)) * finish.beta
-        )
-    results = narrow(sums, finish.out.pointer.dtype.element_ty)
-    tl.store(addresses(finish.out, split, rows[:, None], columns[None, :]), results, mask)
+        bias = finish.bias + rows[:, None] * finish.bias_row_stride + columns[None, :] * finish.bias_column_stride
+        sums += widen(tl.load(bias, mask, other=0.0)) * finish.beta
+    _store(finish, sums, split, rows, columns, mask)
 
 
 @triton.jit
@@ -124,8 +142,7 @@ def has_nothing_to_sum(
     """Whether a grouped program is spare, or lies past the last offset. There it stores the zeros."""
     if group == work.groups:
         mask = (rows < end_row)[:, None] & (columns < work.columns)[None, :]
-        zeros = narrow(tl.full(mask.shape, 0, tl.float32), finish.out.pointer.dtype.element_ty)
-        tl.store(addresses(finish.out, 0, rows[:, None], columns[None, :]), zeros, mask)
+        _store(finish, tl.full(mask.shape, 0, tl.float32), 0, rows, columns, mask)
     return (group == work.groups) | (end_row == 0)
 
 
@@ -145,8 +162,15 @@ def sum_splits_kernel(
 
 
 def finish_for(p: Product, out: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, unit: float) -> Finish:
-    scales = strided(row_scale), strided(column_scale)
-    return Finish(strided(out), *scales, strided(p.bias), unit, float(p.alpha), float(p.beta))
+    absent = Strided(None, 0, 0, 0)
+    rows, columns, bias = (strided(part) or absent for part in (row_scale, column_scale, p.bias))
+    return Finish(
+        *(out, 0, out.stride(0)),
+        *(rows.pointer, rows.row_stride),
+        *(columns.pointer, columns.matrix_stride, columns.row_stride),
+        *(bias.pointer, bias.row_stride, bias.column_stride),
+        *(unit, float(p.alpha), float(p.beta)),
+    )
 
 
 def finish_sums(partial: Tensor, finish: Finish) -> None:
@@ -162,7 +186,7 @@ def run_tiles(
     kernel: Any, tiling: Tiling, depth: int, offsets: Tensor | None, finish: Finish, *operands: Any, **constants: Any
 ) -> None:
     """Launches `kernel(work, finish, *operands, ROWS, COLUMNS, DEPTH, SLOTS, **constants)` over the result."""
-    out = finish.out.pointer
+    out = finish.out
     rows, columns = out.shape
     steps = divide_up(depth, tiling.depth)
     if offsets is None:
@@ -178,9 +202,11 @@ def run_tiles(
         splits, groups, slots = 1, (offsets, offsets.stride(0), len(offsets)), 1 << len(offsets).bit_length()
     column_tiles = divide_up(columns, tiling.columns)
     work = Work(rows, columns, row_tiles, column_tiles, loop_count(divide_up(steps, splits)), *groups)
-    first = finish if splits == 1 else Finish(strided(out.new_empty((splits, rows, columns), dtype=torch.float32)))
+    first = finish
+    if splits > 1:
+        first = Finish(out.new_empty((splits, rows, columns), dtype=torch.float32), rows * columns, columns)
     constants.update(ROWS=tiling.rows, COLUMNS=tiling.columns, DEPTH=tiling.depth, SLOTS=slots)
     constants.update(num_warps=tiling.warps, num_stages=tiling.stages)
     launch(kernel, splits * row_tiles * column_tiles, out.device, work, first, *operands, **constants)
     if splits > 1:
-        finish_sums(first.out.pointer, finish)
+        finish_sums(first.out, finish)

@@ -65,7 +65,6 @@ PROGRAMS_PER_PROCESSOR = 4  # What splitting the depth aims at, with up to 32 ro
 MOST_SPLITS = 16
 
 _forced: CastTile | Tiling | None = None
-_imitated: Device | None = None
 
 
 @contextmanager
@@ -81,21 +80,8 @@ def override(setting: CastTile | Tiling) -> Iterator[None]:
         forget_choices()
 
 
-@contextmanager
-def imitating(device: Device) -> Iterator[None]:
-    """Plans all work as for `device`, so that tests can interpret or compile what it would run."""
-    global _imitated
-    previous, _imitated = _imitated, device
-    forget_choices()
-    try:
-        yield
-    finally:
-        _imitated = previous
-        forget_choices()
-
-
 def device_of(tensor: Tensor) -> Device:
-    return _imitated or describe_device(tensor.device)
+    return describe_device(tensor.device)
 
 
 def problem_of(p: Product) -> Problem:
@@ -126,7 +112,7 @@ def _typical_rows(problem: Problem) -> int:
 
 def objection(method: str, problem: Problem) -> str | None:
     """Why a method other than DECODED cannot run a product, or is not the one to."""
-    device = _imitated or problem.device
+    device = problem.device
     reason = obstacle(method, problem, device)
     if reason is not None:
         return reason
@@ -152,7 +138,7 @@ def _with_splits(base: Tiling, problem: Problem) -> Tiling:
 def _adapted(base: Tiling, problem: Problem) -> Tiling:
     """Shrinks an entry of DECODED_TILINGS where the operands take more registers or shared memory."""
     assert problem.format is not None
-    if problem.device.type == "cpu":
+    if not problem.device.arch:
         return base
     wide_rows = problem.a_format is None and problem.dtype != torch.bfloat16
     if problem.across or problem.format.element.bits == 6 or (wide_rows and base.rows > 16):
@@ -185,10 +171,10 @@ def cast_tile(operation: str, device: Device, rows: int, length: int, transposed
     """`transposed` says that memory runs down the rows, and not along the blocks."""
     if isinstance(_forced, CastTile):
         return _forced
-    if device.type == "cpu":  # The interpreter's cost is mostly per program.
+    if not device.arch:  # The interpreter's cost is mostly per program.
         return CastTile(8, 1024) if rows <= 8 else CastTile(64, 128)
     if transposed:
-        return CastTile(64, 64)
+        return CastTile(64, 128)
     if operation == "row_maxima":
         return CastTile(1, 2048) if length > 512 else CastTile(16, 128)
     return CastTile(1, 1024) if rows < 16 else CastTile(32, 128)
@@ -216,7 +202,7 @@ def candidates(problem: Problem) -> list[CastTile] | list[Tiling]:
     """The settings worth timing, with the table's own first. For a cast, that is the one for contiguous rows."""
     if problem.operation != "product":
         own = cast_tile(problem.operation, problem.device, problem.rows, problem.depth, False)
-        others = [(4, 512, 4), (16, 128, 4), (32, 256, 8), (64, 64, 4), (128, 32, 4), (128, 64, 8)]
+        others = [(4, 512, 4), (16, 128, 4), (32, 256, 8), (64, 128, 4), (32, 128, 2), (128, 64, 8)]
         return list(dict.fromkeys([own, *(CastTile(*tile) for tile in others)]))
     possible = [method for method in METHODS if obstacle(method, problem, problem.device) is None]
     chosen = next(method for method in possible if method == DECODED or objection(method, problem) is None)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxtensor._backends.triton.elements import narrow, widen
 from mxtensor._layouts import SWIZZLED, Packed, block_count, divide_up
 
 
@@ -75,6 +76,45 @@ def addresses(tensor: Strided, matrix: tl.tensor, rows: tl.tensor, columns: tl.t
     """`rows` and `columns` broadcast against each other."""
     offsets = tl.cast(rows, tl.int64) * tensor.row_stride + tl.cast(columns, tl.int64) * tensor.column_stride
     return tensor.pointer + tl.cast(matrix, tl.int64) * tensor.matrix_stride + offsets
+
+
+@triton.jit
+def load_values(
+    tensor: Strided,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """A dense tile in float32; zero outside the matrix. TRANSPOSED, for a row stride of 1, changes only the speed."""
+    places = tl.arange(0, WIDTH)
+    if TRANSPOSED:
+        # Neighbouring places go to different threads. This order leaves each thread eight neighbouring
+        # columns instead, so that no block is spread over warps.
+        places = places % (WIDTH // 8) * 8 + places // (WIDTH // 8)
+    columns = start + places[None, :]
+    values = tl.load(addresses(tensor, matrix, rows[:, None], columns), live[:, None] & (columns < length), other=0.0)
+    if TRANSPOSED:
+        values = tl.reshape(tl.permute(tl.reshape(values, (rows.shape[0], 8, WIDTH // 8)), (0, 2, 1)), values.shape)
+    return widen(values)
+
+
+@triton.jit
+def store_values(
+    tensor: Strided,
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    values: tl.tensor,
+) -> None:
+    columns = start + tl.arange(0, values.shape[1])[None, :]
+    values = narrow(values, tensor.pointer.dtype.element_ty)
+    tl.store(addresses(tensor, matrix, rows[:, None], columns), values, live[:, None] & (columns < length))
 
 
 @triton.jit

@@ -1,0 +1,211 @@
+"""Every kernel compiles for its cards, to the intended instructions, from the arguments that its launcher passes."""
+
+from dataclasses import dataclass, fields
+from itertools import product
+
+import pytest
+import torch
+
+from mxtensor._backends.interface import Product
+from mxtensor._backends.triton import KERNELS, settings
+from mxtensor._formats import FORMATS
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, empty_parts
+from tests.support.ahead_of_time import compiled
+from tests.support.gpu import CARDS, posing_as
+from tests.support.numerics import MAIN_FORMATS
+
+BY_NAME = {kernel.name: kernel for kernel in KERNELS}
+MMA_SYNC = r"mma\.sync\.aligned\.m16n8k16\S*\.bf16\.bf16"
+WIDE_TILE_INSTRUCTIONS = {
+    "sm_90": r"wgmma\.mma_async\S*\.bf16\.bf16",
+    "sm_100": r"tcgen05\.mma\S*kind::f16",
+    "gfx942": r"v_mfma_f32_\w+bf16",
+    "gfx950": r"v_mfma_f32_\w+bf16",
+}
+SCALED_INSTRUCTIONS = {
+    "sm_100": r"tcgen05\.mma\S*block_scale",
+    "sm_120": r"mma\.sync\S*block_scale",
+    "gfx950": r"v_mfma_scale_f32",
+}
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def empty_packed(name, *shape, layout=CANONICAL):
+    format, (*rows, length) = FORMATS[name], shape
+    global_scale = empty(*rows, 1) if format.has_global_scale else None
+    return Packed(*empty_parts(format, rows, length, "meta", layout), global_scale, format, length, layout)
+
+
+@dataclass(frozen=True)
+class Case:
+    format: str
+    rows: int
+    activations: str | None = None
+    size: int = 4096
+    groups: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    layout: str = CANONICAL
+    across: bool = False
+    bias: bool = False
+
+    def __str__(self):
+        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        return "-".join(f"{name}={getattr(self, name)}" for name in changed)
+
+    def product(self):
+        stack = () if self.groups is None else (self.groups,)
+        return Product(
+            empty(self.rows, self.size, dtype=self.dtype),
+            empty_packed(self.format, *stack, self.size, self.size, layout=self.layout),
+            self.dtype,
+            empty(self.size, dtype=self.dtype) if self.bias else None,
+            empty(self.groups, dtype=torch.int32) if self.groups else None,
+            self.across,
+            a_format=FORMATS.get(self.activations),
+        )
+
+
+def run_product(kernel, case):
+    BY_NAME[kernel].run(case.product())
+
+
+def run_casts(name, dtype, rows, transposed, layout):
+    x = empty(4096, rows, dtype=dtype).t() if transposed else empty(rows, 4096, dtype=dtype)
+    packed = empty_packed(name, rows, 4096)
+    BY_NAME["triton.quantize"].run(x, packed.format, packed.format.default_rule, packed.global_scale, layout)
+    if packed.global_scale is not None:
+        BY_NAME["triton.row_maxima"].run(x)
+    if not transposed:
+        BY_NAME["triton.dequantize"].run(packed, dtype)
+
+
+def matrix(cases, quick):
+    """All but the quick ones are slow."""
+    rest = [case for case in cases if case not in quick]
+    return [*quick, *(pytest.param(*case, marks=pytest.mark.slow) for case in rest)]
+
+
+CASTS = [
+    *((name, torch.bfloat16, 4096, False, CANONICAL) for name in FORMATS),
+    *((name, torch.bfloat16, 4096, True, SWIZZLED) for name in MAIN_FORMATS),
+    ("nvfp4", torch.float16, 1, False, SWIZZLED),
+    ("mxfp8", torch.float32, 4096, True, CANONICAL),
+]
+
+
+@pytest.mark.parametrize(
+    "arch, name, dtype, rows, transposed, layout",
+    matrix(
+        [(arch, *cast) for arch in CARDS for cast in CASTS],
+        [("sm_90", "nvfp4", torch.bfloat16, 4096, False, CANONICAL), ("gfx942", *CASTS[7])],
+    ),
+    ids=str,
+)
+def test_casts(arch, name, dtype, rows, transposed, layout):
+    kernels = compiled(arch, run_casts, name, dtype, rows, transposed, layout)
+    assert kernels[0].name == "quantize_kernel"
+    for kernel in kernels:
+        # Dequantize reads a few bytes for each 16 that it writes.
+        kernel.check(wide_loads=kernel.name != "dequantize_kernel")
+        assert not kernel.has(r"\.ftz|div\.(full|approx)"), "the reference's bytes need IEEE arithmetic"
+
+
+DECODED = [
+    *(Case(name, rows) for name in MAIN_FORMATS for rows in (1, 16, 32, 64, 128, 256)),
+    *(Case(name, rows, size=2880, groups=32) for name in ("mxfp4", "nvfp4") for rows in (4, 128, 8192)),
+    *(Case(name, 16) for name in FORMATS if name not in MAIN_FORMATS),
+    Case("mxint8", 256),
+    Case("mxfp8", 8192, groups=128),
+    Case("mxfp4", 16, dtype=torch.float16, bias=True),
+    Case("mxfp8", 256, dtype=torch.float32),
+    Case("nvfp4", 16, "nvfp4", layout=SWIZZLED, bias=True),
+    Case("mxfp4", 200, "mxfp8", layout=SWIZZLED, bias=True),
+    Case("mxfp4", 16, across=True),
+    Case("nvfp4", 4096, groups=8, across=True),
+]
+
+
+@pytest.mark.parametrize(
+    "arch, case",
+    matrix(
+        list(product(CARDS, DECODED)),
+        [
+            ("sm_90", Case("nvfp4", 16, "nvfp4", layout=SWIZZLED, bias=True)),
+            ("sm_90", Case("mxfp8", 256)),
+            ("sm_90", Case("mxfp4", 128, size=2880, groups=32)),
+            ("sm_80", Case("mxfp4", 16, across=True)),
+            ("gfx942", Case("mxfp4", 16)),
+        ],
+    ),
+    ids=str,
+)
+def test_decoded_products(arch, case):
+    with posing_as(arch, "meta") as card:
+        tiling = settings.tiling("decoded", settings.problem_of(case.product()))
+    instruction = MMA_SYNC if settings.uses_mma_sync(card, tiling) else WIDE_TILE_INSTRUCTIONS[arch]
+    kernels = {kernel.name: kernel for kernel in compiled(arch, run_product, "triton.product", case)}
+    assert ("sum_splits_kernel" in kernels) == (tiling.splits > 1)
+    main = kernels.pop("product_kernel")
+    main.check(instruction)
+    assert not main.has(r"\b(atom|red)\.global|global_atomic"), "atomics would make sums vary from run to run"
+    for kernel in kernels.values():
+        kernel.check()
+
+
+SCALED = [
+    *(Case(name, 4096, name) for name in MAIN_FORMATS),
+    *(Case(name, 100, name, layout=SWIZZLED, bias=True) for name in MAIN_FORMATS),
+    *(Case(name, 8192, name, size=2880, groups=32) for name in MAIN_FORMATS),
+    Case("mxfp4", 4096, "mxfp8"),
+    Case("mxfp8", 4096, "mxfp4"),
+    Case("mxfp8", 4096, "mxfp8_e5m2", dtype=torch.float32),
+    Case("mxfp4", 8192, "mxfp8", size=2880, groups=32),
+]
+
+
+def accepts_scaled(arch, case):
+    with posing_as(arch, "meta"):
+        return settings.objection("scaled", settings.problem_of(case.product())) is None
+
+
+@pytest.mark.parametrize(
+    "arch, case",
+    matrix(
+        [pair for pair in product(SCALED_INSTRUCTIONS, SCALED) if accepts_scaled(*pair)],
+        [("sm_100", SCALED[2]), ("sm_120", SCALED[3]), ("gfx950", SCALED[7])],
+    ),
+    ids=str,
+)
+def test_block_scaled_products(arch, case):
+    kernels = {kernel.name: kernel for kernel in compiled(arch, run_product, "triton.scaled_product", case)}
+    kernels.pop("scaled_product_kernel").check(SCALED_INSTRUCTIONS[arch])
+    for kernel in kernels.values():
+        kernel.check()
+
+
+@pytest.mark.parametrize(
+    "arch, case",
+    matrix([("sm_90", Case("mxfp4", 1100, "mxfp4", size=2880, bias=True))], [("sm_90", Case("mxfp4", 4096, "mxfp4"))]),
+    ids=str,
+)
+def test_fp8_products(arch, case):
+    quantize, *expansions, repair = compiled(arch, run_product, "triton.fp8_product", case)
+    quantize.check()
+    assert [kernel.name for kernel in expansions] == ["expand_kernel"] * 2
+    for kernel in expansions:
+        kernel.check(r"cvt\.rn\.satfinite\.e4m3x2")
+    repair.check(WIDE_TILE_INSTRUCTIONS[arch])
+
+
+PANELS = [Case("nvfp4", 4096, dtype=torch.float16, bias=True), Case("mxfp4", 4096, across=True)]
+
+
+@pytest.mark.parametrize("arch, case", matrix(list(product(CARDS, PANELS)), [("sm_90", PANELS[0])]), ids=str)
+def test_panel_products(arch, case):
+    kernels = compiled(arch, run_product, "triton.panel_product", case)
+    assert kernels[0].name == "dequantize_kernel"
+    for kernel in kernels:
+        kernel.check(wide_loads=kernel.name != "dequantize_kernel")
