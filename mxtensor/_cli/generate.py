@@ -1,4 +1,4 @@
-"""Convert a language model and stream its answer to a prompt."""
+"""Convert a language model, or load a packed one, and stream its answer to a prompt."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from typing import Any
 import torch
 
 import mxtensor
+from mxtensor._checkpoint.entries import Form
 from mxtensor._cli.options import DTYPES, choose_device, format_argument, load_language_model, positive_integer
 from mxtensor._extras import require
+from mxtensor._inference.report import format_bytes, model_bytes
 from mxtensor._tensor import BlockScaledTensor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model's folder, or its id on the Hugging Face Hub")
     parser.add_argument("--prompt", required=True)
-    parser.add_argument("--format", type=format_argument, help="the weights' format (default: nvfp4)")
+    parser.add_argument("--format", type=format_argument, help="the weights' format (default: nvfp4, or as packed)")
     parser.add_argument("--activations", type=format_argument, help="quantize activations too")
     parser.add_argument("--max-new-tokens", type=positive_integer, default=128, metavar="N")
     parser.add_argument("--temperature", type=float, default=0.0, help="sample at this temperature (default: greedy)")
@@ -36,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     model, tokenizer = load_language_model(options.model, options.dtype)
     inputs = _encode(tokenizer, options.prompt).to(device)
     room = _room_to_answer(model, inputs["input_ids"].shape[1], options.max_new_tokens)
-    report = mxtensor.convert(model, options.format or "nvfp4", options.activations)
+    summary = _pack(model, options)
     model.to(device)
 
     streamer = _timed_streamer(tokenizer)
@@ -45,7 +47,22 @@ def run(options: argparse.Namespace) -> None:
     torch.manual_seed(options.seed)
     with torch.inference_mode():
         model.generate(**inputs, **sampling, max_new_tokens=room, pad_token_id=padding, streamer=streamer)
-    print(f"\n{report.summary()}\n{_describe_kernels(model)}\n{_describe_speed(streamer.times)}")
+    print(f"\n{summary}\n{_describe_kernels(model)}\n{_describe_speed(streamer.times)}")
+
+
+def _pack(model: torch.nn.Module, options: argparse.Namespace) -> str:
+    """Converts a dense model; a packed one runs as its checkpoint says. Returns a line about its weights."""
+    packed = [weight for weight in model.parameters() if isinstance(weight, BlockScaledTensor)]
+    if not packed:
+        return mxtensor.convert(model, options.format or "nvfp4", options.activations).summary()
+    recipes = " and ".join(dict.fromkeys(Form.of(weight).recipe for weight in packed))
+    for asked, field in ((options.format, "format"), (options.activations, "activations")):
+        if asked is not None and any(getattr(weight, field) != asked for weight in packed):
+            raise ValueError(
+                f"{options.model} is already packed as {recipes}; leave out --{field}, "
+                "or make another checkpoint with mxtensor quantize"
+            )
+    return f"{len(packed)} weights loaded as {recipes}: {format_bytes(model_bytes(model))}"
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:

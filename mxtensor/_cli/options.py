@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mxtensor._checkpoint.folders import CONFIG
+from mxtensor._checkpoint.loading import generation_config, load_model, summarized
+from mxtensor._checkpoint.skeleton import parse_config
+from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
+from mxtensor._checkpoint.staging import STAGING
+from mxtensor._checkpoint.tokenizer import load_tokenizer
 from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES, Format
 
@@ -36,22 +43,43 @@ def choose_device(name: str | None) -> torch.device:
         raise ValueError(f"cannot use the device {name!r} ({str(error).splitlines()[0]}); try --device cpu") from None
 
 
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="give every layer a line of its own")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
 def load_language_model(name: str, dtype: str | None) -> tuple[Any, Any]:
-    """A causal language model and its tokenizer, from a folder or the Hub. No code from either is run."""
-    transformers = require("transformers", "transformers")
+    """A causal language model and its tokenizer, from a folder or the Hub. No code from either is run.
+
+    The weights of a packed checkpoint stay packed.
+    """
+    require("transformers", "transformers")
     path = Path(name).expanduser()
-    if path.exists():
-        name = str(path)
-        if not (path / "config.json").is_file():
-            raise ValueError(f"{name} has no config.json; give a model's folder or its Hub id")
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if path.exists() and not (path / CONFIG).is_file() and not (path / STAGING).exists():
+        raise ValueError(f"{name} has no {CONFIG}; give a model's folder or its Hub id")
+    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise ValueError(f"there is no folder {name}; give a model's folder or its Hub id")
-    transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=DTYPES[dtype] if dtype else "auto", trust_remote_code=False
-        )
-        return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        checkpoint = open_checkpoint(name)
+        model = _causal_model(checkpoint, DTYPES[dtype] if dtype else checkpoint.dtype)
+        tokenizer = load_tokenizer(checkpoint.path, model.config)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(f"cannot load {name} as a causal language model: {cause}") from error
+    for note in summarized(checkpoint.notes):
+        print(f"note: {note}", file=sys.stderr)
+    return model, tokenizer
+
+
+def _causal_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    transformers, config = require("transformers", "transformers"), parse_config(checkpoint.config, checkpoint.path)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"transformers has none of the type {config.model_type}")
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if checkpoint.layout.method:
+        checkpoint.config["architectures"] = [model_class.__name__]
+        return load_model(checkpoint, dtype, None)
+    # transformers maps dense files into memory, which lets `convert` drop each weight as it goes.
+    transformers.logging.disable_progress_bar()
+    generation = generation_config(checkpoint)
+    return model_class.from_pretrained(checkpoint.path, config=config, dtype=dtype, generation_config=generation)

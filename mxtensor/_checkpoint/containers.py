@@ -1,0 +1,230 @@
+"""Single files: safetensors, PyTorch archives and JSON.
+
+The safetensors package writes only tensors that are all in memory, and a mapped file counts as resident
+once read. Streaming needs neither, so tensors are read and written here at their offsets.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import math
+import os
+import pickle
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor._checkpoint.entries import Entry, Form
+
+MAX_HEADER_BYTES = 100_000_000  # The safetensors package's own limit.
+MAX_JSON_BYTES = 500_000_000
+MAX_TENSORS = 5_000_000
+
+DTYPES = {
+    "BOOL": torch.bool,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,  # The header counts elements, and torch counts pairs.
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+class Contents(NamedTuple):
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """Where a contiguous tensor lies in a file."""
+
+    path: Path
+    offset: int
+    form: Form
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        shape, offset = self.form.shape, self.offset
+        if rows is not None:
+            start, stop, _ = rows.indices(shape[0])
+            offset += start * math.prod(shape[1:]) * self.form.dtype.itemsize
+            shape = (stop - start, *shape[1:])
+        tensor = torch.empty(shape, dtype=self.form.dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(_memory(tensor)) != tensor.nbytes:
+                raise ValueError(f"{self.path} became shorter while it was read; let the download finish, and rerun")
+        return tensor
+
+    def entry(self, name: str) -> Entry:
+        return Entry(self.form, self.read, (name,), self.read)
+
+
+def _memory(tensor: Tensor) -> Any:
+    """A contiguous CPU tensor's bytes, valid while it lives. NumPy is optional, and lacks these dtypes."""
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else bytearray()
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    return start
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in any Unicode encoding, with or without a byte order mark."""
+    _first_bytes(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes for a JSON file")
+    return parse_json(path.read_bytes(), str(path))
+
+
+def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{origin} is not valid JSON ({error}); repair it, or download it again") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{origin} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def read_weights(path: Path) -> Contents:
+    """Lists a file's tensors. What kind of file it is comes from its first bytes."""
+    start = _first_bytes(path)
+    if start.startswith(b"GGUF"):
+        raise ValueError(f"{path} is a GGUF file; read its tensors with mxtensor.integrations.gguf.read_tensors")
+    if start[8:9] != b"{" and start.startswith((b"PK", b"\x80")):
+        return Contents(_read_archive(path), {})
+    return _read_safetensors(path, start)
+
+
+def _read_safetensors(path: Path, start: bytes) -> Contents:
+    size, length = path.stat().st_size, int.from_bytes(start[:8], "little")
+    if size > 8 and start[8:9] != b"{":
+        raise ValueError(f"{path} is neither a safetensors file nor a PyTorch one; download it again")
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"{path} claims a header of {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
+    if size <= 8 or size < 8 + length:
+        raise ValueError(f"{path} is truncated: its {size:,} bytes end inside the header; download it again")
+    with path.open("rb") as file:
+        header = parse_json(file.read(8 + length)[8:], f"the header of {path}")
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError(f"the metadata of {path} must map names to strings; the file is damaged")
+    extents = {name: _extent(path, name, facts, 8 + length) for name, facts in header.items()}
+    end = 8 + length
+    for name, extent in sorted(extents.items(), key=lambda item: (item[1].offset, item[1].form.nbytes)):
+        if extent.offset != end:
+            raise ValueError(f"{name} in {path} overlaps another tensor or follows a gap; the file is damaged")
+        end += extent.form.nbytes
+    if size != end:
+        fault = "truncated" if size < end else "damaged"
+        raise ValueError(f"{path} is {fault}: it has {size:,} bytes, and its header lists {end:,}; download it again")
+    return Contents({name: extent.entry(name) for name, extent in extents.items()}, metadata)
+
+
+def _extent(path: Path, name: str, facts: Any, base: int) -> Extent:
+    match facts:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
+            if code not in DTYPES:
+                raise ValueError(f"{name} in {path} has the dtype {code}, which this version of mxtensor cannot read")
+            if all(type(size) is int and 0 <= size < 2**63 for size in shape):
+                form = Form((*shape[:-1], shape[-1] // 2) if code == "F4" and shape else tuple(shape), DTYPES[code])
+                if end - begin == form.nbytes:
+                    return Extent(path, base + begin, form)
+    raise ValueError(f"{name} in {path} has a dtype, shape and offsets that do not agree; the file is damaged")
+
+
+def _read_archive(path: Path) -> dict[str, Entry]:
+    """A `torch.save` file. Loading it onto the meta device tells where each storage lies, and reads none."""
+    if not _is_plain_zip(path):
+        return {name: _held(name, tensor) for name, tensor in _unpickle(path, map_location="cpu").items()}
+    entries, mapped, size = {}, None, path.stat().st_size
+    for name, tensor in _unpickle(path, map_location="meta").items():
+        plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+        offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if plain else None
+        if offset is not None and tensor.is_contiguous() and offset + tensor.untyped_storage().nbytes() <= size:
+            offset += tensor.storage_offset() * tensor.element_size()
+            entries[name] = Extent(path, offset, Form.of(tensor)).entry(name)
+        else:
+            mapped = mapped or _unpickle(path, map_location="cpu", mmap=True)
+            entries[name] = _held(name, mapped[name])
+    return entries
+
+
+def _is_plain_zip(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+
+
+def _held(name: str, tensor: Tensor) -> Entry:
+    return Entry(Form.of(tensor), lambda: tensor.detach().clone(), (name,))
+
+
+def _unpickle(path: Path, **options: Any) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, weights_only=True, **options)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError) as error:
+        if "GLOBAL" in str(error):
+            fault = "holds Python objects, and loading them could run code; save only its state_dict"
+        else:
+            fault = "is truncated or damaged; download it again"
+        raise ValueError(f"{path} {fault}") from error
+    if isinstance(content, dict):  # Training loops keep the weights beside the optimizer.
+        content = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
+    if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
+        raise ValueError(f"{path} is not a state_dict: it must map names to tensors")
+    return content
+
+
+def safetensors_header(forms: Mapping[str, Form], metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """The start of a file, and each tensor's offset in it. Wider dtypes come first, which aligns them all."""
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    position = 0
+    for name, form in sorted(forms.items(), key=lambda item: -item[1].dtype.itemsize):
+        if form.dtype not in DTYPE_CODES:
+            raise ValueError(f"safetensors cannot hold {name}, whose dtype is {form.dtype}; convert it first")
+        code = DTYPE_CODES[form.dtype]
+        shape = (*form.shape[:-1], form.shape[-1] * 2) if code == "F4" else form.shape
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (position, position + form.nbytes)}
+        position += form.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    offsets = {name: 8 + len(text) + header[name]["data_offsets"][0] for name in forms}
+    return len(text).to_bytes(8, "little") + text, offsets
+
+
+def write_safetensors(
+    path: Path, forms: Mapping[str, Form], metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor]]
+) -> None:
+    """Writes tensors as they arrive, in any order, and keeps none."""
+    header, offsets = safetensors_header(forms, metadata)
+    with path.open("wb") as file:
+        file.write(header)
+        for name, tensor in tensors:
+            assert Form.of(tensor) == forms[name], name
+            tensor = tensor.resolve_conj().resolve_neg().contiguous()
+            file.seek(offsets.pop(name))
+            file.write(_memory(tensor))
+            del tensor  # Free it before the next one is made.
+        assert not offsets, offsets
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,126 @@
+"""A checkpoint's tensors, described up front and read only on demand."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor._formats import Format
+from mxtensor._layouts import CANONICAL, empty_parts
+from mxtensor._tensor import BlockScaledTensor
+from mxtensor._tensor.base import Parts, Spec
+
+
+class Form(NamedTuple):
+    """Everything about a tensor except its values. A dense one has no format."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    format: Format | None = None
+    axis: int = 0
+    activations: Format | None = None
+    static_input: bool = False  # Whether NVFP4 activations have a calibrated global scale.
+    scale_rule: str | None = None
+
+    @staticmethod
+    def of(tensor: Tensor) -> Form:
+        if not isinstance(tensor, BlockScaledTensor):
+            return Form(tuple(tensor.shape), tensor.dtype)
+        facts = tensor.format, tensor.axis, tensor.activations, tensor._input_scale is not None
+        return Form(tuple(tensor.shape), tensor.dtype, *facts, tensor._spec.scale_rule)
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], *self.shape[self.axis + 1 :])
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """Its size, less any global scales."""
+        if self.format is None:
+            return self.values * self.dtype.itemsize
+        return int(
+            math.prod(self.rows) * (self.length + -self.length % self.format.block) * self.format.bits_per_value / 8
+        )
+
+    @property
+    def recipe(self) -> str:
+        weights = dtype_name(self.dtype) if self.format is None else self.format.name
+        return f"{weights} x {self.activations}" if self.activations else weights
+
+    def transposed(self) -> Form:
+        last = len(self.shape) - 1
+        axis = {last: last - 1, last - 1: last}.get(self.axis, self.axis) if self.format else 0
+        return self._replace(shape=(*self.shape[:-2], self.shape[-1], self.shape[-2]), axis=axis)
+
+    def wrap(self, parts: Parts) -> BlockScaledTensor:
+        """A packed tensor of this form around canonical parts of the right shapes."""
+        assert self.format is not None
+        activations = self.activations and self.activations.name
+        spec = Spec(self.format.name, self.axis, self.scale_rule or self.format.default_rule, activations)
+        return BlockScaledTensor._wrap(parts, spec, self.shape, self.dtype)
+
+    def blank(self) -> Tensor:
+        """An uninitialized tensor of this form."""
+        if self.format is None:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        data, scale = empty_parts(self.format, self.rows, self.length, torch.device("cpu"))
+        per_row = [
+            data.new_empty((*self.rows, 1), dtype=torch.float32) if present else None
+            for present in (self.format.has_global_scale, self.static_input)
+        ]
+        return self.wrap(Parts(data, scale, *per_row))
+
+
+@dataclass(frozen=True)
+class Entry:
+    form: Form
+    read: Callable[[], Tensor]
+    stored: tuple[str, ...] = ()  # The names in the files that it is made from.
+    read_rows: Callable[[slice], Tensor] | None = None  # Dense values, for those that can be read in pieces.
+
+    @staticmethod
+    def of(tensor: Tensor) -> Entry:
+        return Entry(Form.of(tensor), lambda: tensor.detach().cpu())
+
+    def transposed(self) -> Entry:
+        return replace(self, form=self.form.transposed(), read=lambda: self.read().transpose(-2, -1), read_rows=None)
+
+
+def canonical_parts(q: BlockScaledTensor) -> Parts:
+    return q._arranged(CANONICAL)._parts
+
+
+def with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor of `dtype`. Unlike `.to`, it never copies packed bytes."""
+    if isinstance(tensor, BlockScaledTensor):
+        return Form.of(tensor)._replace(dtype=dtype).wrap(canonical_parts(tensor).map(Tensor.contiguous))
+    return tensor.to(dtype).contiguous()
+
+
+def check_finite(name: str, q: BlockScaledTensor) -> None:
+    if q._scale.numel() and int(q._scale.max()) >= q.format.scale.nan_code:
+        if q._scale.view(q.format.scale.dtype).float().isnan().any():
+            raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def natural_order(name: str) -> list[str | int]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"([0-9]{1,18})", name))]

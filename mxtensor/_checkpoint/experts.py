@@ -1,0 +1,97 @@
+"""Joins experts into the stacks that models hold, and splits stacks into the layers that some layouts store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+
+from torch import Tensor
+
+from mxtensor._checkpoint.entries import Entry, Form
+from mxtensor._checkpoint.naming import ModelMap, Slab
+from mxtensor._tensor import BlockScaledTensor
+
+LAYER_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
+MIXTRAL_LAYER_NAMES = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+
+
+def join_experts(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> dict[str, Entry]:
+    """Replaces the entries of single experts with stacks, under the model's names."""
+    joined: dict[str, Entry] = {}
+    stacks: dict[str, dict[str, tuple[Slab, Entry]]] = {}
+    for name, entry in entries.items():
+        place = names.place(name)
+        if place is None or place.slab is None:
+            joined[name] = entry
+        else:
+            stacks.setdefault(place.name, {})[name] = place.slab, entry
+    for name, members in stacks.items():
+        joined[name] = _stack(name, Form.of(names.tensors[name]), members, notes)
+    return joined
+
+
+def _stack(name: str, wanted: Form, members: Mapping[str, tuple[Slab, Entry]], notes: list[str]) -> Entry:
+    first, example = next(iter(members.values()))
+    found = sorted((slab.expert, slab.part) for slab, _ in members.values())
+    if found != [(expert, part) for expert in range(wanted.shape[0]) for part in range(first.parts)]:
+        absent = [str(e) for e in range(wanted.shape[0]) if any((e, part) not in found for part in range(first.parts))]
+        fault = f"lacks expert {absent[0]}" if absent else f"has {len(found)} layers"
+        raise ValueError(f"the model has {wanted.shape[0]} experts in {name}, but the checkpoint {fault}")
+    for member, (slab, entry) in members.items():
+        if entry.form.shape != slab.form(wanted).shape:
+            raise ValueError(f"{member} has shape {entry.form.shape}, but the model needs {slab.form(wanted).shape}")
+    form = first.stacked(example.form, wanted.shape[0])
+    forms = {entry.form for _, entry in members.values()}
+    if len(forms) > 1 or (form.format and first.parts > 1 and example.form.axis == 0):
+        form = Form(wanted.shape, wanted.dtype)
+        if any(form.format for form in forms):
+            notes.append(f"the experts in {name} are not all packed alike, so they were decoded to one dense tensor")
+
+    def read() -> Tensor:
+        stack = form.blank()  # Filled in place, so that no second copy exists.
+        for slab, entry in members.values():
+            slab.of(stack).copy_(entry.read())
+        return stack
+
+    return Entry(form, read, tuple(stored for _, entry in members.values() for stored in entry.stored))
+
+
+def split_experts(entries: Mapping[str, Entry], names: ModelMap) -> dict[str, tuple[str, Entry]]:
+    """Replaces each packed stack, and its bias, with linear layers. Beside each entry is the name it came from."""
+    stacks = {}
+    for name, entry in entries.items():
+        place = names.place(name)
+        if entry.form.format and len(entry.form.shape) == 3 and place and names.holds_experts(place.name):
+            stacks[name] = place.name
+    read_stack = lru_cache(maxsize=1)(lambda name: entries[name].read())  # A stack's layers are read in a row.
+
+    def read(name: str, slab: Slab) -> Tensor:
+        layer = slab.of(read_stack(name))
+        return layer if isinstance(layer, BlockScaledTensor) else layer.contiguous()
+
+    split = {}
+    for name, entry in entries.items():
+        stack = name if name in stacks else name.removesuffix("_bias")
+        if stack not in stacks:
+            split[name] = name, entry
+            continue
+        block, layers = _layer_names(stack, stacks[stack])
+        for expert in range(entry.form.shape[0]):
+            for part, layer in enumerate(layers):
+                slab = names.slab(stacks[stack], expert, part, len(layers))
+                slab = slab._replace(transposed=name == stack and entry.form.axis == 1)
+                piece = replace(entry, form=slab.form(entry.form), read=partial(read, name, slab), read_rows=None)
+                path = ".".join(filter(None, (block, str(expert), layer, "weight" if name == stack else "bias")))
+                split[path] = name, piece
+    return split
+
+
+def _layer_names(stored: str, own: str) -> tuple[str, tuple[str, ...]]:
+    """The module that holds a stack's experts, and the layers of each."""
+    block, _, leaf = own.rpartition(".")
+    if stored.rpartition(".")[2] == leaf:
+        block = stored.rpartition(".")[0]
+    # vLLM loads the experts of a block_sparse_moe, as in Mixtral and Granite, under Mixtral's names.
+    table = MIXTRAL_LAYER_NAMES if "block_sparse_moe" in block else LAYER_NAMES
+    return block, table.get(leaf, ("" if leaf == "weight" else leaf,))

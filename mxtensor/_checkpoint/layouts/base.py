@@ -1,0 +1,291 @@
+"""What layouts have in common. Each lists the stored parts of a packed weight, and that serves both directions."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite, dtype_name
+from mxtensor._formats import MXFP4, MXFP8, NVFP4, Format
+from mxtensor._layouts import block_count, row_bytes
+from mxtensor._tensor import BlockScaledTensor
+from mxtensor._tensor.base import Parts
+
+OWN_LAYOUT = "write --to mxtensor"
+
+
+class Field(NamedTuple):
+    """One stored part of a packed weight."""
+
+    name: str
+    form: Form
+
+
+Fields = dict[str, Field]  # By the name of the part in `Parts`.
+
+
+class Recipe(NamedTuple):
+    format: Format
+    activations: Format | None
+
+
+class Modules(NamedTuple):
+    """The layers of a model, as configuration files name them."""
+
+    packed: dict[Recipe, list[str]]
+    unusual: list[str]  # The packed ones that are not linear layers or experts.
+    dense: list[str]  # A name that ends in ".*" stands for all of a block's experts.
+
+
+@dataclass
+class Stored:
+    """A checkpoint's tensors as the files have them. Readers claim those that form packed weights."""
+
+    path: Path
+    unclaimed: dict[str, Entry]
+    metadata: list[dict[str, str]]
+    settings: dict[str, Any]
+    dtype: torch.dtype
+    notes: list[str] = field(default_factory=list)
+
+    def ending(self, suffix: str) -> Iterator[str]:
+        """What comes before `suffix` in each unclaimed name that ends with it."""
+        return iter([name.removesuffix(suffix) for name in self.unclaimed if name.endswith(suffix)])
+
+    def claim(self, name: str, owner: str) -> Entry:
+        if name not in self.unclaimed:
+            raise ValueError(f"{self.path} lacks {name}, which {owner} needs; download it again")
+        return self.unclaimed.pop(name)
+
+    def claim_field(self, wanted: Field, owner: str) -> Entry:
+        entry = self.claim(wanted.name, owner)
+        found, expected = entry.form, wanted.form
+        if expected.dtype.itemsize == 1:  # Writers differ on whether bytes keep their dtype.
+            same_kind = found.dtype in (expected.dtype, torch.uint8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+        else:
+            same_kind = found.dtype.is_floating_point and found.dtype.itemsize > 1
+        if not same_kind or (found.shape != expected.shape and not found.values == expected.values == 1):
+            raise ValueError(
+                f"{wanted.name} in {self.path} is {dtype_name(found.dtype)} of shape {found.shape}, but {owner} needs "
+                f"{dtype_name(expected.dtype)} of shape {expected.shape}; it is damaged, or of another scheme"
+            )
+        return entry
+
+    def unknown_scheme(self, where: str, scheme: object) -> ValueError:
+        return ValueError(
+            f"{where} of {self.path} uses a scheme that mxtensor cannot read ({scheme}); start from the original model"
+        )
+
+
+class Layout:
+    """On its own, the layout of dense checkpoints."""
+
+    name: ClassVar[str] = "dense"
+    method: ClassVar[str] = ""  # The `quant_method` in config.json.
+    formats: ClassVar[tuple[Format, ...]] = ()
+    # Whether weights are stored (out, in) whichever way the model holds them, in whole blocks.
+    inputs_last: ClassVar[bool] = False
+    splits_experts: ClassVar[bool] = False
+    divides: ClassVar[bool] = False  # Whether global scales are stored as their reciprocals.
+
+    def read(self, stored: Stored) -> dict[str, Entry]:
+        """Claims the packed weights."""
+        return {}
+
+    def fields(self, name: str, form: Form) -> Fields:
+        raise NotImplementedError
+
+    def describe(self, modules: Modules) -> dict[str, Any]:
+        """The `quantization_config` for config.json."""
+        raise NotImplementedError
+
+    def extra_files(self, modules: Modules) -> dict[str, Any]:
+        return {}
+
+    def remarks(self, modules: Modules) -> list[str]:
+        return []
+
+    def metadata(self, forms: Mapping[str, Form]) -> dict[str, str]:
+        """For the header of a shard with these tensors."""
+        return {"format": "pt"}
+
+    def check(self, name: str, form: Form) -> None:
+        """Raises if the layout cannot hold this packed weight."""
+        assert form.format is not None
+        if form.format not in self.formats:
+            known = ", ".join(map(str, self.formats))
+            raise ValueError(f"{self.name} stores {known}, but {name} is {form.format}; choose one, or {OWN_LAYOUT}")
+        if form.length % form.format.block:
+            raise ValueError(
+                f"{self.name} stores whole blocks of {form.format.block}, but {name} has {form.length} inputs; "
+                f"exclude it, or {OWN_LAYOUT}"
+            )
+
+    def encode(self, name: str, q: BlockScaledTensor) -> Iterator[tuple[str, Tensor]]:
+        check_finite(name, q)
+        parts = canonical_parts(q)._asdict()
+        for role, (stored, form) in self.fields(name, Form.of(q)).items():
+            part = parts[role]
+            if part.is_floating_point() and form.values != part.numel():
+                if part.numel() and part.min() != part.max():
+                    raise ValueError(
+                        f"{self.name} stores one {role} for a matrix, but that of {name} varies by row; {OWN_LAYOUT}"
+                    )
+                part = part.max() if part.numel() else part.new_ones(())
+            part = part.reciprocal() if self.divides and part.is_floating_point() else part
+            yield stored, part.contiguous().view(form.dtype).reshape(form.shape)
+
+    def entry(self, stored: Stored, name: str, form: Form, input_scale: float | None = None) -> Entry:
+        """Claims and checks the parts of one packed weight. `input_scale` replaces the stored one."""
+        parts = {role: stored.claim_field(wanted, name) for role, wanted in self.fields(name, form).items()}
+
+        def read() -> Tensor:
+            tensors = {role: part.read() for role, part in parts.items()}
+            for role in ("global_scale", "input_scale"):
+                if role in tensors and self.divides:
+                    tensors[role] = tensors[role].float().reciprocal()
+            if input_scale is not None:
+                tensors["input_scale"] = torch.tensor(input_scale, dtype=torch.float32, device="cpu")
+            return decode(f"{name} in {stored.path}", form, **tensors)
+
+        return Entry(form, read, tuple(name for part in parts.values() for name in part.stored))
+
+
+def decode(
+    name: str,
+    form: Form,
+    data: Tensor,
+    scale: Tensor,
+    global_scale: Tensor | None = None,
+    input_scale: Tensor | None = None,
+) -> BlockScaledTensor:
+    """A packed tensor from canonical bytes, and multipliers that broadcast to its rows."""
+    assert form.format is not None
+    data = data.view(torch.uint8).reshape(*form.rows, row_bytes(form.format, form.length))
+    scale = scale.view(torch.uint8).reshape(*form.rows, block_count(form.format, form.length))
+    per_row = [
+        None if part is None else part.float().reshape(part.shape if part.numel() != 1 else ()).expand(*form.rows, 1)
+        for part in (global_scale, input_scale)
+    ]
+    if per_row[0] is not None and (zero := per_row[0] == 0).any():  # Other tools give an all-zero weight no scale.
+        scale, per_row[0] = scale.masked_fill(zero, 0), per_row[0].masked_fill(zero, 1)
+    for role, part in zip(("global scale", "input scale"), per_row, strict=True):
+        if part is not None and not (part.isfinite() & (part > 0)).all():
+            raise ValueError(f"the {role} of {name} is not positive and finite; the checkpoint is damaged")
+    q = form.wrap(Parts(data, scale, *per_row).map(Tensor.contiguous))
+    check_finite(name, q)
+    return q
+
+
+class LinearLayout(Layout):
+    """A layout of linear layers only: each weight is a matrix, whose parts are named after its module."""
+
+    inputs_last = True
+    splits_experts = True
+    packed_name: ClassVar[str] = "weight"  # Of 4-bit elements; 8-bit ones are always `weight`.
+    global_name: ClassVar[str] = ""
+    input_name: ClassVar[str] = ""
+    scalar: ClassVar[tuple[int, ...]] = ()
+
+    def activations(self, stored: Stored, modules: Mapping[str, Format]) -> dict[str, Format | None]:
+        """Checks the settings, and finds in them each packed module's activation format."""
+        raise NotImplementedError
+
+    def fields(self, name: str, form: Form) -> Fields:
+        format, module = form.format, name.removesuffix(".weight")
+        assert format is not None
+        data = Form((*form.rows, row_bytes(format, form.length)), format.element.dtype)
+        scale_dtype = format.scale.dtype if format.has_global_scale else torch.uint8
+        fields = {
+            "data": Field(f"{module}.{self.packed_name if format.element.bits == 4 else 'weight'}", data),
+            "scale": Field(f"{module}.weight_scale", Form((*form.rows, block_count(format, form.length)), scale_dtype)),
+        }
+        if format.has_global_scale:
+            fields["global_scale"] = Field(f"{module}.{self.global_name}", Form(self.scalar, torch.float32))
+        if form.static_input:
+            fields["input_scale"] = Field(f"{module}.{self.input_name}", Form(self.scalar, torch.float32))
+        return fields
+
+    def check(self, name: str, form: Form) -> None:
+        super().check(name, form)
+        if len(form.shape) != 2 or not name.endswith(".weight"):
+            raise ValueError(
+                f"{self.name} stores the weights of named layers, unlike {name}; exclude it, or {OWN_LAYOUT}"
+            )
+        if form.activations not in (None, *self.formats):
+            raise ValueError(f"{self.name} cannot describe the {form.activations} activations of {name}; {OWN_LAYOUT}")
+        if form.activations == NVFP4 and not form.static_input:
+            raise ValueError(
+                f"{self.name} needs a calibrated scale for the nvfp4 activations of {name}; "
+                f"give calibration data (--calibration self needs no file), or {OWN_LAYOUT}"
+            )
+
+    def read(self, stored: Stored) -> dict[str, Entry]:
+        forms = {module: form for module in stored.ending(".weight_scale") if (form := self._form(stored, module))}
+        activations = self.activations(stored, {module: form.format for module, form in forms.items() if form.format})
+        static = [m for m in forms if activations[m] == NVFP4 and f"{m}.{self.input_name}" in stored.unclaimed]
+        input_scales = InputScales({module: self._input_scale(stored, module) for module in static})
+        entries = {}
+        for module, form in forms.items():
+            scale = input_scales.usable(module, stored.notes)
+            form = form._replace(activations=activations[module], static_input=scale is not None)
+            entries[f"{module}.weight"] = self.entry(stored, f"{module}.weight", form, scale)
+            stored.unclaimed.pop(f"{module}.weight_shape", None)
+        for module in stored.ending(".weight"):
+            if stored.unclaimed[f"{module}.weight"].form.dtype == torch.uint8:
+                stored.claim(f"{module}.weight_scale", f"{module}.weight")
+                raise stored.unknown_scheme(module, "4-bit elements whose scales are not one byte a block")
+        return entries
+
+    def _form(self, stored: Stored, module: str) -> Form | None:
+        """The weight that a module's tensors make, if they are block-scaled."""
+        scale = stored.unclaimed[f"{module}.weight_scale"].form
+        data = stored.unclaimed.get(f"{module}.{self.packed_name}") or stored.unclaimed.get(f"{module}.weight")
+        if data is None or scale.dtype.itemsize != 1 or len(data.form.shape) != 2:
+            return None
+        rows, width = data.form.shape
+        if data.form.dtype in (torch.uint8, torch.float4_e2m1fn_x2):
+            two_level = scale.dtype == torch.float8_e4m3fn or f"{module}.{self.global_name}" in stored.unclaimed
+            return Form((rows, 2 * width), stored.dtype, NVFP4 if two_level else MXFP4, 1)
+        return Form((rows, width), stored.dtype, MXFP8, 1) if data.form.dtype == torch.float8_e4m3fn else None
+
+    def _input_scale(self, stored: Stored, module: str) -> float:
+        scale = stored.unclaimed[f"{module}.{self.input_name}"].read().float()
+        return float(scale.reciprocal() if self.divides else scale) if scale.numel() == 1 else math.nan
+
+
+class InputScales:
+    """Static activation scales. Calibration leaves zero, infinity or NaN for an expert that it never reached."""
+
+    def __init__(self, scales: Mapping[str, float]) -> None:
+        self.scales = scales
+
+    @staticmethod
+    def _family(module: str) -> str:
+        return re.sub(r"\.\d+(?=(\.\D[^.]*)?$)", ".*", module)
+
+    @cached_property
+    def _largest(self) -> dict[str, float]:
+        largest: dict[str, float] = {}
+        for module, scale in self.scales.items():
+            if 0 < scale < math.inf:
+                largest[self._family(module)] = max(scale, largest.get(self._family(module), 0))
+        return largest
+
+    def usable(self, module: str, notes: list[str]) -> float | None:
+        scale = self.scales.get(module)
+        if scale is None or 0 < scale < math.inf:
+            return scale
+        scale = self._largest.get(self._family(module)) or max(self._largest.values(), default=1.0)
+        notes.append(
+            f"calibration left {module} no usable input scale, so it takes the largest among its like, {scale:.3g}"
+        )
+        return scale

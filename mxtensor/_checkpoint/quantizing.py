@@ -1,0 +1,155 @@
+"""`mxtensor.quantize_checkpoint`: from files to files."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import mxtensor
+from mxtensor._checkpoint.calibrating import Calibration, as_if_calibrated, convert_in_memory
+from mxtensor._checkpoint.experts import join_experts
+from mxtensor._checkpoint.folders import USUAL_NAMES, Location, side_files
+from mxtensor._checkpoint.layouts import GptOss, writable_layout
+from mxtensor._checkpoint.layouts.base import Layout
+from mxtensor._checkpoint.loading import source_entries
+from mxtensor._checkpoint.naming import ModelMap
+from mxtensor._checkpoint.report import CheckpointReport, Layer
+from mxtensor._checkpoint.skeleton import skeleton_or_guess
+from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
+from mxtensor._checkpoint.staging import check_target
+from mxtensor._checkpoint.streaming import Quantization, Request
+from mxtensor._checkpoint.writing import DEFAULT_SHARD_SIZE, Output, plan_output, write_output
+from mxtensor._extras import require
+from mxtensor._inference.choice import Filter, Formats
+from mxtensor._inference.convert import checked_method
+
+
+def quantize_checkpoint(
+    source: Location,
+    target: Location,
+    format: Formats | None = None,
+    to: str = "compressed-tensors",
+    *,
+    activations: Formats | None = None,
+    include: Filter = None,
+    exclude: Filter = None,
+    method: str | None = None,
+    calibration: Calibration | None = None,
+    bits_per_weight: float | None = None,
+    device: Any = None,
+    shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+) -> CheckpointReport:
+    """Quantizes a folder, a weights file or a Hub model into the folder `target`, and reports on each weight.
+
+    With no `format`, a packed source only changes layout. The other choices are those of `mxtensor.convert`.
+    `calibration` may also be a text file, "self", or a function of the model and its tokenizer that gives batches.
+    Only it and `bits_per_weight` load the model, onto `device`. Otherwise tensors stream, and a call that
+    was interrupted resumes when it is made again.
+    """
+    layout, folder, method = writable_layout(to), Path(target).expanduser(), checked_method(method)
+    streams = calibration is None and bits_per_weight is None
+    request = Request(format, activations, _reusable(include), _reusable(exclude), method if streams else None)
+    checkpoint = open_checkpoint(source)
+    _check_request(checkpoint, request, layout, streams)
+    check_target(folder, overwrite, checkpoint.files)
+    work = _plan(checkpoint, request, layout)
+    planned = work.entries if calibration is None else as_if_calibrated(work.entries)
+    output = plan_output(planned, work.names, layout, checkpoint.config, shard_size)
+    if not streams and not dry_run:
+        convert_in_memory(checkpoint, work, method, calibration, bits_per_weight, device)
+        output = plan_output(work.entries, work.names, layout, checkpoint.config, shard_size)
+    if dry_run and bits_per_weight is not None:
+        output.notes.append("a dry run does not choose layers for the size budget, so these sizes are the least")
+    _add_side_files(checkpoint, output, folder)
+    if not dry_run:
+        with _progress_bar(output, progress) as advance:
+            write_output(output, folder, _fingerprint(checkpoint, output) if streams else None, work.errors, advance)
+    return _report(checkpoint, work, output, folder, dry_run)
+
+
+def _plan(checkpoint: Checkpoint, request: Request, layout: Layout) -> Quantization:
+    names, only_stacks = ModelMap(skeleton_or_guess(checkpoint)), isinstance(layout, GptOss)
+    entries = source_entries(checkpoint, names)
+    if only_stacks:
+        entries = join_experts(entries, names, checkpoint.notes)
+    work = Quantization(entries, names, request, only_stacks)
+    if not any(entry.form.format for entry in work.entries.values()):
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in list(work.skipped.items())[:2])
+        raise ValueError(f"no weight of {checkpoint.path} would be packed ({reasons or 'it has no matrices'})")
+    return work
+
+
+def _reusable(patterns: Filter) -> Filter:
+    return patterns if patterns is None or callable(patterns) or isinstance(patterns, str) else list(patterns)
+
+
+def _check_request(checkpoint: Checkpoint, request: Request, layout: Layout, streams: bool) -> None:
+    if request.format is None and not checkpoint.is_packed:
+        raise ValueError(f"{checkpoint.path} is not packed yet, so it needs a format, such as nvfp4")
+    if request.format is None and (any(choice is not None for choice in request) or not streams):
+        raise ValueError(
+            "without a format only the layout changes; give the format too, or leave out the other choices"
+        )
+    if not streams and checkpoint.is_packed:
+        raise ValueError(f"calibration needs the original weights, and {checkpoint.path} is already packed")
+    if isinstance(layout, GptOss) and checkpoint.config.get("model_type") != "gpt_oss":
+        raise ValueError(f"the gpt-oss layout is only for gpt-oss models, unlike {checkpoint.path}; choose another")
+
+
+def _add_side_files(checkpoint: Checkpoint, output: Output, target: Path) -> None:
+    if checkpoint.folder is None:
+        return
+    left_out, source = [], checkpoint.folder.resolve()
+    own = target.resolve().relative_to(source) if target.resolve().is_relative_to(source) else None
+    for path, wanted in side_files(checkpoint.folder):
+        file = checkpoint.folder / path
+        if own is not None and path.is_relative_to(own):  # The target may lie inside the source.
+            continue
+        if wanted and file.is_file():
+            output.copies[path.as_posix()] = file
+        elif file not in checkpoint.files and path.as_posix() not in USUAL_NAMES:
+            left_out.append(path.parts[0])
+    if left_out:
+        output.notes.append(f"not copied, as they hold other weights: {', '.join(dict.fromkeys(left_out))}")
+
+
+def _fingerprint(checkpoint: Checkpoint, output: Output) -> str:
+    """Changes with anything that could change a shard's bytes."""
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in checkpoint.files]
+    forms = [(name, entry.form) for name, entry in output.entries.items()]
+    facts = mxtensor.__version__, checkpoint.path.resolve(), files, output.layout.name, output.shards, forms
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+@contextmanager
+def _progress_bar(output: Output, shown: bool) -> Iterator[Callable[[str], object]]:
+    if not shown:
+        yield lambda name: None
+        return
+    total = sum(map(output.size, output.entries))
+    with require("tqdm.auto", "transformers").tqdm(total=total, unit="B", unit_scale=True, leave=False) as bar:
+        yield lambda name: bar.update(output.size(name))
+
+
+def _report(
+    checkpoint: Checkpoint, work: Quantization, output: Output, folder: Path, dry_run: bool
+) -> CheckpointReport:
+    after = dict.fromkeys(work.entries, 0)
+    for name, origin in output.origins.items():
+        after[origin] += output.size(name)
+    layers = {
+        name: Layer.of(entry.form, checkpoint.size(work.sources[name]), after[name], work.errors.get(name))
+        for name, entry in work.entries.items()
+        if entry.form.format
+    }
+    before, notes = sum(map(checkpoint.size, checkpoint.entries.values())), checkpoint.notes + output.notes
+    files = output.file_names()
+    return CheckpointReport(
+        str(folder), output.layout.name, dry_run, before, sum(after.values()), layers, work.skipped, files, notes
+    )

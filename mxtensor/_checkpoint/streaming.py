@@ -1,0 +1,161 @@
+"""Turns a checkpoint's dense entries into packed ones, which quantize in pieces as they are read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor._backends.reference import global_scale_for
+from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite
+from mxtensor._checkpoint.naming import ModelMap
+from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._inference.choice import Filter, Formats
+from mxtensor._inference.convert import Job, plan, streaming_rule
+from mxtensor._inference.weights import fused_group
+from mxtensor._layouts import Packed
+from mxtensor._ops import casts
+from mxtensor._tensor import BlockScaledTensor, with_activations
+
+PIECE_VALUES = 1 << 22  # Small enough that the allocator reuses one buffer, and takes no new pages.
+SAMPLE_VALUES = 1 << 16  # The error of a weight is measured on about this many of its values.
+
+
+class Request(NamedTuple):
+    """The arguments that `mxtensor.convert` would take."""
+
+    format: Formats | None
+    activations: Formats | None = None
+    include: Filter = None
+    exclude: Filter = None
+    method: str | None = None
+
+
+class Quantization:
+    """Decides what becomes of each entry. `errors` fills as the new ones are read."""
+
+    def __init__(
+        self, entries: Mapping[str, Entry], names: ModelMap, request: Request, only_experts: bool = False
+    ) -> None:
+        self.sources, self.entries = entries, dict(entries)
+        self.skipped: dict[str, str] = {}
+        self.errors: dict[str, float] = {}
+        self._groups: dict[str, list[str]] = {}
+        self._global_scale = cache(self._measure_group)
+        self.names, self.request, self._only_experts = names, request, only_experts
+        self._was_packed = any(entry.form.format for entry in entries.values())
+        jobs, self._reasons = plan(names.model, *request[:4]) if request.format is not None else ([], {})
+        self._jobs = {job.weight.name: job for job in jobs}
+        for name, entry in entries.items():
+            if len(entry.form.shape) >= 2:
+                self._decide(name, entry)
+
+    def _decide(self, name: str, entry: Entry) -> None:
+        form, weight = entry.form, self.names.weight(name)
+        job, axis = weight and self._jobs.get(weight.name), self.names.input_axis(name, entry.form)
+        reason = self._skip_reason(name, form, job, axis)
+        if reason is not None:
+            if form.format is None:
+                self.skipped[name] = reason
+            return
+        assert job is not None and axis is not None
+        activations = form.activations if self.request.activations is None else job.activations
+        if form.format == job.format:
+            if activations != form.activations:
+                form = form._replace(activations=activations, static_input=False)
+                self.entries[name] = replace(entry, form=form, read=partial(_with_activations, entry, activations))
+            return
+        rule = streaming_rule(job.format, self.request.method) or job.format.default_rule
+        form = Form(form.shape, form.dtype, job.format, axis, job.activations, False, rule)
+        self.entries[name] = Entry(form, partial(self._quantize, name), entry.stored)
+        if job.format.has_global_scale:
+            self._groups.setdefault(fused_group(name), []).append(name)
+
+    def _skip_reason(self, name: str, form: Form, job: Job | None, axis: int | None) -> str | None:
+        weight = self.names.weight(name)
+        if weight is None:
+            return "not one of the model's weights"
+        if job is None:
+            return self._reasons.get(weight.name, "dense in the source")
+        if self._only_experts and not self.names.holds_experts(weight.name):
+            return "this layout packs only experts"
+        if self._was_packed and form.format is None and self.request.include is None:
+            return "left dense by the source; name it in include to convert it"
+        if form.dtype not in FLOAT_DTYPES:
+            return f"its dtype is {form.dtype}, not float32, bfloat16 or float16"
+        if axis is None:
+            return "transformers rearranges it on loading, so its input axis is not known"
+        return "it is empty" if form.values == 0 else None
+
+    def _pieces(self, name: str) -> Iterator[tuple[slice, Tensor]]:
+        """Runs along the first dimension, and yields dense values with the blocked axis last."""
+        source, form = self.sources[name], self.entries[name].form
+        step = form.shape[0] if form.axis == 0 else max(PIECE_VALUES * form.shape[0] // form.values, 1)
+        read = source.read_rows or source.read().__getitem__
+        for start in range(0, form.shape[0], step):
+            rows = slice(start, start + step)
+            piece: Any = read(rows)
+            piece = piece.dequantize(torch.float32) if isinstance(piece, BlockScaledTensor) else piece
+            yield rows if form.axis else slice(None), piece.movedim(form.axis, -1).contiguous()
+
+    def _measure_group(self, group: str) -> Tensor:
+        """The global scale of matrices that servers fuse, or one for each matrix of such stacks."""
+        maxima = []
+        for name in self._groups[group]:
+            per_row = torch.cat([casts.row_maxima(piece) for _, piece in self._pieces(name)])
+            maxima.append(per_row.amax((-2, -1), keepdim=True))
+        rule = self.entries[self._groups[group][0]].form.scale_rule
+        return global_scale_for(torch.stack(torch.broadcast_tensors(*maxima)).amax(0), rule)
+
+    def _quantize(self, name: str) -> Tensor:
+        form = self.entries[name].form
+        q: Any = form.blank()
+        if q._global_scale is not None:
+            q._global_scale.copy_(self._global_scale(fused_group(name)))
+        meter = ErrorMeter(form.values)
+        for rows, piece in self._pieces(name):
+            global_scale = None if q._global_scale is None else q._global_scale[rows]
+            packed = casts.pack(piece, q.format, q._spec.scale_rule, global_scale)
+            q._data[rows], q._scale[rows] = packed.data, packed.scale
+            meter.add(piece, packed)
+        check_finite(name, q)
+        self.errors[name] = meter.error
+        return q
+
+
+def _with_activations(entry: Entry, activations: Format | None) -> Tensor:
+    q: Any = entry.read()
+    return with_activations(q, activations)
+
+
+class ErrorMeter:
+    """The norm of a weight's rounding error over the weight's own, from evenly spaced rows."""
+
+    def __init__(self, values: int) -> None:
+        self.stride = max(values // SAMPLE_VALUES, 1) | 1  # An odd one meets every place in a head.
+        self.seen, self.noise, self.signal = 0, 0.0, 0.0
+
+    def add(self, dense: Tensor, packed: Packed) -> None:
+        rows = slice(-self.seen % self.stride, None, self.stride)
+        dense = dense.flatten(0, -2)
+        self.seen += len(dense)
+        parts = [None if part is None else part.flatten(0, -2)[rows].contiguous() for part in packed[:3]]
+        sample = dense[rows].double()
+        decoded = casts.unpack(Packed(*parts, packed.format, packed.length), torch.float32)  # type: ignore[arg-type,call-arg]
+        self.noise += math.fsum((sample - decoded).square().sum(-1).tolist())
+        self.signal += math.fsum(sample.square().sum(-1).tolist())
+
+    @property
+    def error(self) -> float:
+        return float(f"{math.sqrt(self.noise / self.signal):.4g}") if self.signal else 0.0
+
+
+def rounding_error(dense: Tensor, q: BlockScaledTensor) -> float:
+    meter = ErrorMeter(dense.numel())
+    meter.add(dense.movedim(q.axis, -1), Packed(*canonical_parts(q)[:3], q.format, q.shape[q.axis]))
+    return meter.error

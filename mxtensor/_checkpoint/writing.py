@@ -1,0 +1,225 @@
+"""Plans a checkpoint's files from the forms of its tensors, and then writes them one tensor at a time."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from mxtensor._checkpoint.containers import write_safetensors
+from mxtensor._checkpoint.entries import Entry, Form, natural_order
+from mxtensor._checkpoint.experts import split_experts
+from mxtensor._checkpoint.folders import CONFIG, INDEX, WEIGHTS, copy_side_file
+from mxtensor._checkpoint.layouts.base import OWN_LAYOUT, Layout, Modules, Recipe
+from mxtensor._checkpoint.naming import ModelMap
+from mxtensor._checkpoint.staging import Stage, staged
+from mxtensor._inference.weights import FUSED_LAYERS, fused_group
+from mxtensor._tensor import BlockScaledTensor
+
+DEFAULT_SHARD_SIZE = "2GB"
+MAX_SHARD_ENTRIES = 25_000  # Keeps a header far below what readers accept.
+UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "t": 1000**4}
+UNITS |= {f"{unit}i": 1024**power for power, unit in enumerate("kmgt", 1)}
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) *([kmgt]i?|)b?", str(size).strip().lower())
+    if match is None or float(match[1]) * UNITS[match[2]] < 1:
+        raise ValueError(f"a shard size is a number of bytes, or such as '500MB' or '2GiB', not {size!r}")
+    return int(float(match[1]) * UNITS[match[2]])
+
+
+@dataclass
+class Output:
+    """A checkpoint that is checked and ready to write."""
+
+    layout: Layout
+    entries: dict[str, Entry]
+    origins: dict[str, str]  # The name that each entry had before any experts were split.
+    notes: list[str]
+    shards: dict[str, list[str]] = field(default_factory=dict)
+    documents: dict[str, Any] = field(default_factory=dict)  # JSON files, by name.
+    copies: dict[str, Path] = field(default_factory=dict)
+
+    def stored_forms(self, name: str) -> dict[str, Form]:
+        form = self.entries[name].form
+        return dict(self.layout.fields(name, form).values()) if form.format else {name: form}
+
+    def size(self, name: str) -> int:
+        return sum(form.nbytes for form in self.stored_forms(name).values())
+
+    def file_names(self) -> list[str]:
+        """In the order that they appear in the target, which looks like a model only once the last has."""
+        return sorted([*self.copies, *self.shards, *self.documents], key=lambda n: (n == CONFIG, n in (WEIGHTS, INDEX)))
+
+
+def plan_output(
+    entries: Mapping[str, Entry], names: ModelMap, layout: Layout, config: Mapping[str, Any], shard_size: int | str
+) -> Output:
+    limit = parse_size(shard_size)
+    entries = dict(sorted(entries.items(), key=lambda item: natural_order(item[0])))
+    if layout.inputs_last:
+        _check_axes(entries, names, layout)
+    pieces = split_experts(entries, names) if layout.splits_experts else {n: (n, e) for n, e in entries.items()}
+    output = Output(layout, {}, {name: origin for name, (origin, _) in pieces.items()}, [])
+    for name, (_, entry) in pieces.items():
+        if entry.form.format and layout.inputs_last and entry.form.axis == len(entry.form.shape) - 2:
+            entry = entry.transposed()
+        if entry.form.format:
+            layout.check(name, entry.form)
+        output.entries[name] = entry
+    _plan_shards(output, limit)
+    config, modules = dict(config), _modules(output, names)
+    if modules.packed:
+        config["quantization_config"] = layout.describe(modules)
+        output.documents |= layout.extra_files(modules)
+        output.notes += layout.remarks(modules) + (_broken_groups(output) if layout.splits_experts else [])
+    if config:
+        output.documents[CONFIG] = config
+    return output
+
+
+def _check_axes(entries: Mapping[str, Entry], names: ModelMap, layout: Layout) -> None:
+    for name, entry in entries.items():
+        form = entry.form
+        if form.format and form.axis != (names.input_axis(name, form) if names.weight(name) else len(form.shape) - 1):
+            raise ValueError(f"{layout.name} blocks weights along their inputs, but not so {name}; {OWN_LAYOUT}")
+
+
+def _plan_shards(output: Output, limit: int) -> None:
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name in output.entries:
+        size = output.size(name)
+        if shards[-1] and (filled + size > limit or len(shards[-1]) == MAX_SHARD_ENTRIES):
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += size
+    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    output.shards = dict(zip(files if len(shards) > 1 else [WEIGHTS], shards, strict=True))
+    shard_of: dict[str, str] = {}
+    for file, members in output.shards.items():
+        for stored in (stored for name in members for stored in output.stored_forms(name)):
+            if stored in shard_of:
+                raise ValueError(f"two tensors would be stored as {stored}; rename one, or {OWN_LAYOUT}")
+            shard_of[stored] = file
+    if len(shards) > 1:
+        output.documents[INDEX] = {
+            "metadata": {"total_size": sum(map(output.size, output.entries))},
+            "weight_map": shard_of,
+        }
+
+
+def _modules(output: Output, names: ModelMap) -> Modules:
+    """Loaders match these against their own names for modules, so both the stored and the model's are listed."""
+    modules = Modules({}, [], [])
+    for name, entry in output.entries.items():
+        form, origin = entry.form, output.origins[name]
+        place, weight = names.place(origin), names.weight(origin)
+        is_experts = place is not None and names.holds_experts(place.name)
+        own = [] if weight is None or is_experts else [use.name for use in weight.uses]
+        if place and place.converter and len(place.converter.target_patterns) > 1:
+            first, *others = place.converter.target_patterns
+            own += [place.name.replace(first, other) for other in others]
+        layers = [n.removesuffix(".weight") for n in dict.fromkeys([name, *own]) if n.endswith(".weight")]
+        if form.format:
+            kept = [layer for layer in layers if not _is_alias(layer, place, weight)]
+            modules.packed.setdefault(Recipe(form.format, form.activations), []).extend(kept or [name])
+            modules.dense.extend(layer for layer in layers if layer not in kept)
+            if weight and not is_experts and not isinstance(weight.uses[0].module, nn.Linear):
+                modules.unusual.extend(kept)
+        elif place and is_experts and len(form.shape) == 3:
+            modules.dense.append(f"{place.name.rpartition('.')[0]}.*")
+        elif len(form.shape) == 2:
+            modules.dense.extend(layers)
+    packed = {layer for layers in modules.packed.values() for layer in layers}
+    return modules._replace(dense=[layer for layer in dict.fromkeys(modules.dense) if layer not in packed])
+
+
+def _is_alias(layer: str, place: Any, weight: Any) -> bool:
+    """Whether a layer only borrows, through a tie, the weight that is stored for `place`."""
+    return weight is not None and any(use.layer == layer and use.name != place.name for use in weight.uses)
+
+
+def _fused_members(names: Any) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(fused_group(name), []).append(name)
+    return [members for members in groups.values() if len(members) > 1]
+
+
+def _broken_groups(output: Output) -> list[str]:
+    leaves = {leaf for group in FUSED_LAYERS for leaf in group}
+    fusable = [name for name in output.entries if name.removesuffix(".weight").rpartition(".")[2] in leaves]
+    return [
+        f"servers run {' and '.join(members)} as one layer, and will refuse them since they are not packed alike"
+        for members in _fused_members(fusable)
+        if len({output.entries[name].form[2:5:2] for name in members}) > 1
+    ]
+
+
+def write_output(
+    output: Output,
+    target: Path,
+    fingerprint: str | None = None,
+    errors: dict[str, float] | None = None,
+    advance: Callable[[str], object] = lambda name: None,
+) -> None:
+    """Writes everything, except the shards that an interrupted run with this fingerprint finished.
+
+    `errors` is filled as the entries are read, and is kept with each shard so that it outlives an interruption.
+    """
+    errors, scales = {} if errors is None else errors, {}
+    with staged(target, fingerprint) as stage:
+        for file, members in output.shards.items():
+            if stage.path(file).exists() and stage.path(f"{file}.facts").exists():
+                for name in members:
+                    advance(name)
+            else:
+                _write_shard(output, stage, file, errors, advance)
+            facts = json.loads(stage.path(f"{file}.facts").read_text())
+            errors |= facts["errors"]
+            scales |= facts["scales"]
+        for name, path in output.copies.items():
+            with stage.writing(name) as draft:
+                copy_side_file(path, draft)
+        for name, content in output.documents.items():
+            with stage.writing(name) as draft:
+                draft.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
+        stage.publish(output.file_names())
+    output.notes += [
+        f"{' and '.join(members)} have different global scales, which were kept; servers that fuse them assume one, "
+        "so for those quantize again from the original model"
+        for members in _fused_members(scales)
+        if any(scales[name] != scales[members[0]] for name in members)
+    ]
+
+
+def _write_shard(
+    output: Output, stage: Stage, file: str, errors: dict[str, float], advance: Callable[[str], object]
+) -> None:
+    members, layout, scales = output.shards[file], output.layout, {}
+
+    def tensors(name: str) -> Iterator[tuple[str, Tensor]]:
+        tensor = output.entries[name].read()
+        if not isinstance(tensor, BlockScaledTensor):
+            yield name, tensor
+        else:
+            yield from layout.encode(name, tensor)
+            if layout.splits_experts and tensor.numel():
+                scales[name] = [part if part is None else float(part.max()) for part in tensor._parts[2:]]
+        advance(name)
+
+    forms = {stored: form for name in members for stored, form in output.stored_forms(name).items()}
+    metadata = layout.metadata({name: output.entries[name].form for name in members})
+    with stage.writing(file) as draft:
+        write_safetensors(draft, forms, metadata, (pair for name in members for pair in tensors(name)))
+    measured = {origin: errors[origin] for origin in map(output.origins.__getitem__, members) if origin in errors}
+    with stage.writing(f"{file}.facts") as draft:
+        draft.write_text(json.dumps({"errors": measured, "scales": scales}))

@@ -1,0 +1,64 @@
+"""Quantize a checkpoint into a new folder, one tensor at a time."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from mxtensor._calibration.text import SELF, calibration_batches
+from mxtensor._checkpoint import quantize_checkpoint
+from mxtensor._checkpoint.calibrating import Calibration
+from mxtensor._checkpoint.layouts import WRITABLE
+from mxtensor._checkpoint.writing import DEFAULT_SHARD_SIZE
+from mxtensor._cli.options import add_report_arguments, choose_device, format_argument, positive_integer
+from mxtensor._inference.convert import METHODS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", help="a model's folder, a safetensors or PyTorch file, or an id on the Hugging Face Hub")
+    add("target", help="a new or empty folder")
+    add("--format", type=format_argument, help="the weights' format; without it a packed source only changes layout")
+    add("--activations", type=format_argument, help="have the checkpoint ask for quantized activations too")
+    add("--to", default="compressed-tensors", metavar="LAYOUT", help=f"{', '.join(WRITABLE)} (default: %(default)s)")
+    add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
+    add("--calibration", metavar="FILE|self", help="text to run the model on, which loads all of it into memory")
+    add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")
+    add("--length", type=positive_integer, default=512, metavar="N", help="tokens in a window (default: %(default)s)")
+    add("--seed", type=int, default=0, help="for choosing the windows")
+    add("--bits-per-weight", type=float, metavar="BITS", help="promote sensitive layers to mxfp8, up to this mean size")
+    add("--device", help="where calibration runs (default: a GPU if there is one)")
+    add("--include", action="extend", nargs="+", metavar="PATTERN", help="pack these layers, instead of the usual ones")
+    add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="leave these layers as they are")
+    add("--shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)")
+    add("--overwrite", action="store_true", help="replace a checkpoint that the target already holds")
+    add("--dry-run", action="store_true", help="report what would be written, and write nothing")
+    add_report_arguments(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    passed = "activations", "include", "exclude", "method", "bits_per_weight", "shard_size", "overwrite", "dry_run"
+    report = quantize_checkpoint(
+        options.source,
+        options.target,
+        options.format,
+        options.to,
+        calibration=_calibration(options),
+        device=choose_device(options.device) if options.calibration else None,
+        progress=sys.stderr.isatty() and find_spec("tqdm") is not None,
+        **{name: getattr(options, name) for name in passed},
+    )
+    print(json.dumps(report.to_dict(), indent=2) if options.json else report.table(options.all))
+
+
+def _calibration(options: argparse.Namespace) -> Calibration | None:
+    if options.calibration is None:
+        return None
+    if options.calibration != SELF and not Path(options.calibration).expanduser().exists():
+        raise FileNotFoundError(f"there is no file {options.calibration}; give calibration text, or the word {SELF}")
+    window = {name: getattr(options, name) for name in ("windows", "length", "seed")}
+    return partial(calibration_batches, options.calibration, **window)
