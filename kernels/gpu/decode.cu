@@ -292,4 +292,5 @@ MX_DEVICE void decode(const Decode& p) {
 
 }  // namespace mx
 
-MX_KERNEL(mx::threads, 512) mx_decode(const mx::Decode p) { mx::decode(p); }
+// 384 threads a processor leave each 168 registers. With 128, the deepest pipeline spills.
+MX_KERNEL(mx::threads, 384) mx_decode(const mx::Decode p) { mx::decode(p); }

@@ -84,14 +84,7 @@ MX_DEVICE void multiply_tile(float (&sums)[4], const u32 (&weights)[1][2], const
 
 namespace mx {
 
-// Read afresh at each use, so that what follows from it does not sit in registers through a hot loop.
-MX_DEVICE int thread_index() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index >= 0);
-  return index;
-}
-
+MX_DEVICE int thread_index() { return threadIdx.x; }
 MX_DEVICE int block_x() { return blockIdx.x; }
 MX_DEVICE int block_y() { return blockIdx.y; }
 MX_DEVICE void barrier() { __syncthreads(); }

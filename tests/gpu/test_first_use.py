@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
+import mxtensor.training
 from mxtensor._backends import examples, first_use, reference, selection
 from mxtensor._backends.interface import Kernel, Problem
 from mxtensor._backends.native import programs
@@ -159,7 +160,6 @@ def test_an_operation_without_an_example_never_runs_unchecked(offer):
 
 
 def test_every_gpu_kernel_has_an_example_and_a_reference():
-    pytest.importorskip("mxtensor.training")
     kernels = selection.all_kernels()
     on_gpus = {kernel.operation for kernel in kernels if kernel.backend in ("native", "vendor", "triton")}
     assert on_gpus >= {"product", "quantize", "finish"}

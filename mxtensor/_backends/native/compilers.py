@@ -18,9 +18,6 @@ import torch
 
 from mxtensor._backends.native.driver import loaded_libraries
 
-# By default ptxas schedules up to the last register, and then spills a few more.
-SPARE_REGISTERS = "--ptxas-options=-regUsageLevel=2"
-
 
 class CompileError(RuntimeError):
     """No compiler was found, or it refused the source."""
@@ -57,7 +54,7 @@ class RuntimeCompiler:
 
     def compile(self, source: Path, arch: str, options: Sequence[str]) -> bytes:
         is_nvidia = self.prefix == "nvrtc"
-        target = [f"--gpu-architecture={arch}", SPARE_REGISTERS] if is_nvidia else [f"--offload-arch={arch}", "-O3"]
+        target = [f"--gpu-architecture={arch}"] if is_nvidia else [f"--offload-arch={arch}", "-O3"]
         flags = [flag.encode() for flag in (*target, "-std=c++17", f"-I{source.parent}", *options)]
         program = c_void_p()
         self._call("CreateProgram", byref(program), source.read_bytes(), source.name.encode(), 0, None, None)
@@ -84,7 +81,7 @@ class CommandCompiler:
         return done.stdout
 
     def compile(self, source: Path, arch: str, options: Sequence[str]) -> bytes:
-        target = ["-cubin", f"-arch={arch}", SPARE_REGISTERS]
+        target = ["-cubin", f"-arch={arch}"]
         if not arch.startswith("sm_"):
             target = ["-x", "hip", f"--offload-arch={arch}", "--offload-device-only", "--no-gpu-bundle-output"]
             target += ["-nogpuinc", "-nogpulib", "-O3"]

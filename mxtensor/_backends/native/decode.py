@@ -31,7 +31,6 @@ FORMAT_CODES = {MXFP4: 0, NVFP4: 1, MXFP8: 2}
 TOKENS = 8  # Rows that one pass over a weight serves.
 ROWS_A_GROUP = 4  # On average, so that few groups need a second pass.
 TILE_COLUMNS = 16
-BLOCK_THREADS = (128, 256, 512)
 MAX_GROUPS = 65534  # One less than a grid's height.
 MAX_SIZE = 2**27  # Positions along one axis are 32-bit; addresses are not.
 MAX_ROW_STRIDE = 2**26  # The aligned kernel reaches a block's rows by 32-bit distances.
@@ -72,8 +71,8 @@ def candidates(device: Device, dtype: torch.dtype) -> list[Settings]:
     """Every setting that `choose_settings` gives, and some to try against them."""
     chunks = (2, 4) if dtype == torch.bfloat16 else (2,)
     return [
-        Settings(tiles, threads // lanes(device), count // tiles)
-        for tiles, count, threads in itertools.product((1, 2), chunks, BLOCK_THREADS)
+        Settings(tiles, warps, count // tiles)
+        for tiles, count, warps in itertools.product((1, 2), chunks, _warp_counts(device))
     ]
 
 
@@ -89,12 +88,17 @@ def forcing(settings: Settings) -> Iterator[None]:
 
 @lru_cache(maxsize=4096)
 def choose_settings(device: Device, dtype: torch.dtype, columns: int, matrices: int) -> Settings:
-    """Aims at 400 threads a processor, which keeps some 25 KB of loads in flight on each."""
+    """Takes the fewest warps that nearly fill the card, which keeps over 20 KB of loads in flight a processor."""
     tiles = 2 if matrices * columns >= 3 * TILE_COLUMNS * device.processors else 1
-    blocks = matrices * divide_up(columns, tiles * TILE_COLUMNS)
-    threads = next((count for count in BLOCK_THREADS if blocks * count >= 400 * device.processors), BLOCK_THREADS[-1])
+    blocks, counts = matrices * divide_up(columns, tiles * TILE_COLUMNS), _warp_counts(device)
+    warps = next((count for count in counts if blocks * count >= 0.85 * counts[-1] * device.processors), counts[-1])
     chunks = 4 if dtype == torch.bfloat16 else 2  # Wider activations take the registers of the rest.
-    return Settings(tiles, threads // lanes(device), chunks // tiles)
+    return Settings(tiles, warps, chunks // tiles)
+
+
+def _warp_counts(device: Device) -> tuple[int, ...]:
+    """The last fills a processor, and the others divide it."""
+    return (4, 6, 12) if device.capability else (2, 4, 8)
 
 
 def lanes(device: Device) -> int:

@@ -1,0 +1,172 @@
+"""Which kernel each card gets, from a description of it; and how users override that."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mxtensor as mx
+import mxtensor.training
+from mxtensor._backends import first_use, selection
+from mxtensor._backends.interface import Device, Problem
+from mxtensor._backends.selection import NoKernelError, explain_problem, preferred_layout
+from mxtensor._backends.triton import triton_version
+from mxtensor._formats import FLOAT_DTYPES, FORMATS, MXFP4, MXFP8, NVFP4
+from mxtensor._layouts import CANONICAL, SWIZZLED
+from tests.support import interpreter
+from tests.support.ahead_of_time import CARDS
+
+BF16 = torch.bfloat16
+
+needs_triton = pytest.mark.skipif(triton_version() is None, reason="Triton is not installed")
+
+
+def product(arch, format, rows, activations=None, **more):
+    problem = Problem("product", CARDS[arch], format, BF16, rows, 4096, columns=4096, out_dtype=BF16)
+    return replace(problem, a_format=activations, **more)
+
+
+def backend_of(problem):
+    explanation = explain_problem(problem)
+    assert all(explanation.declined.values())
+    return explanation.kernel.partition(".")[0]
+
+
+BLACKWELL = {"sm_100", "sm_120"}
+EVERY = set(CARDS)
+# The cards on which a backend is ahead of Triton.
+CHOICES = {
+    "one row": ("native", EVERY, (MXFP4, 1), {}),
+    "eight rows": ("native", EVERY, (NVFP4, 8), {"dtype": torch.float16, "out_dtype": torch.float16}),
+    "nine rows": (None, set(), (MXFP8, 9), {}),
+    "decoding experts": ("native", EVERY, (MXFP4, 64), {"groups": 32}),
+    "one row of mxfp6": (None, set(), (FORMATS["mxfp6_e2m3"], 1), {}),
+    "an input gradient": (None, set(), (MXFP4, 1), {"across": True}),
+    "weight-only prefill": (None, set(), (NVFP4, 4096), {}),
+    "mxfp8 twice": ("vendor", BLACKWELL | {"gfx950"}, (MXFP8, 4096, MXFP8), {}),
+    "mxfp8 twice, with a bias": ("vendor", BLACKWELL, (MXFP8, 4096, MXFP8), {"has_bias": True}),
+    "mxfp8 twice, 2880 deep": ("vendor", BLACKWELL, (MXFP8, 4096, MXFP8), {"depth": 2880}),
+    "mxfp8 twice, ragged": (None, set(), (MXFP8, 4096, MXFP8), {"columns": 50257}),
+    "mxfp4 twice": ("vendor", {"sm_100", "gfx950"}, (MXFP4, 4096, MXFP4), {}),
+    "mxfp4 twice, with a bias": (None, set(), (MXFP4, 4096, MXFP4), {"has_bias": True}),
+    "nvfp4 twice": ("vendor", BLACKWELL, (NVFP4, 1, NVFP4), {}),
+    "mixed widths": (None, set(), (MXFP4, 4096, MXFP8), {}),
+    "training experts": ("vendor", {"sm_100"}, (MXFP8, 4096, MXFP8), {"groups": 8, "dtype": None}),
+    "nvfp4 experts": ("vendor", {"sm_100"}, (NVFP4, 4096, NVFP4), {"groups": 8}),
+    "fewer rows than experts": (None, set(), (MXFP8, 4, MXFP8), {"groups": 8}),
+    "weight gradients": ("vendor", {"sm_100"}, (MXFP8, 4096, MXFP8), {"groups": 8, "operation": "outer_product"}),
+}
+
+
+@needs_triton
+@pytest.mark.parametrize("work", CHOICES)
+def test_each_card_gets_its_kernel(work):
+    backend, cards, arguments, more = CHOICES[work]
+    chosen = {arch: backend_of(product(arch, *arguments, **more)) for arch in CARDS}
+    assert chosen == {arch: backend if arch in cards else "triton" for arch in CARDS}
+
+
+@needs_triton
+@pytest.mark.parametrize("arch", CARDS)
+def test_no_format_falls_to_the_reference(arch):
+    for format in FORMATS.values():
+        for dtype in FLOAT_DTYPES:
+            casts = [
+                Problem(operation, CARDS[arch], format, dtype, 64, 100, rule=format.default_rule)
+                for operation in ("quantize", "dequantize", "row_maxima")
+            ]
+            products = [
+                product(arch, format, rows, activations, dtype=dtype, out_dtype=dtype, groups=groups)
+                for rows in (1, 5000)
+                for activations in (None, format)
+                for groups in (None, 8)
+            ]
+            assert "reference" not in map(backend_of, casts + products)
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "gfx1100"])
+def test_a_card_outside_the_table_is_told_why(arch):
+    declined = explain_problem(replace(product("sm_90", MXFP8, 1), device=Device("cuda", 0, arch))).declined
+    assert arch in declined["native.decode"] and arch in declined["vendor.product"]
+
+
+@pytest.mark.parametrize("arch", CARDS)
+def test_scales_are_swizzled_only_for_a_kernel_that_wants_it(arch):
+    card = CARDS[arch]
+    assert preferred_layout(card, NVFP4, NVFP4, (4096, 4096)) == (SWIZZLED if arch in BLACKWELL else CANONICAL)
+    assert preferred_layout(card, NVFP4, None, (4096, 4096)) == CANONICAL
+    assert preferred_layout(card, NVFP4, NVFP4, (4096,)) == CANONICAL
+    with mx.use_backends("-triton"):
+        assert (preferred_layout(card, MXFP8, MXFP8, (8, 4096, 4096)) == SWIZZLED) == (arch == "sm_100")
+    with mx.use_backends("native", "reference"):
+        assert preferred_layout(card, NVFP4, NVFP4, (4096, 4096)) == CANONICAL
+
+
+def test_backends_can_be_forced_and_forbidden():
+    problem = product("sm_90", MXFP4, 1)
+    with mx.use_backends("reference"):
+        assert backend_of(problem) == "reference"
+        with mx.use_backends("-native", "-triton"):
+            assert "use_backends" in explain_problem(problem).declined["native.decode"]
+        with mx.use_backends("reference", "native"):
+            assert backend_of(problem) == "native"
+        assert backend_of(problem) == "reference"
+    assert backend_of(problem) == "native"
+
+
+@pytest.mark.parametrize(
+    "value, backend",
+    [("reference", "reference"), ("-native,-triton", "reference"), ("-vendor", "native"), ("", "native")],
+)
+def test_the_environment_chooses_unless_the_program_does(monkeypatch, value, backend):
+    monkeypatch.setenv("MXTENSOR_BACKENDS", value)
+    assert backend_of(product("sm_90", MXFP4, 1)) == backend
+    with mx.use_backends("native"):
+        assert backend_of(product("sm_90", MXFP4, 1)) == "native"
+
+
+def test_a_misspelt_backend_is_an_error(monkeypatch):
+    with pytest.raises(ValueError, match=r"unknown backend 'cuda'; choose from"), mx.use_backends("cuda"):
+        pass
+    monkeypatch.setenv("MXTENSOR_BACKENDS", "-tritn")
+    with pytest.raises(ValueError, match="-tritn"):
+        explain_problem(product("sm_90", MXFP4, 1))
+
+
+def test_a_forced_backend_never_falls_back_and_the_choice_ends_with_its_block():
+    x, q = torch.randn(1, 32), mx.quantize(torch.randn(16, 32), "mxfp4")
+    expected = F.linear(x, q)
+    with pytest.raises(NoKernelError, match=r"not native\.decode: it needs sm_80"), mx.use_backends("native"):
+        F.linear(x, q)
+    assert torch.equal(F.linear(x, q), expected)
+
+
+@needs_triton
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="on a card, the check itself runs")
+@pytest.mark.parametrize("format", [MXFP8, NVFP4], ids=str)
+@pytest.mark.parametrize(
+    "operation, more",
+    [
+        ("quantize", {"layout": SWIZZLED}),
+        ("dequantize", {}),
+        ("row_maxima", {}),
+        ("product", {"has_bias": True}),
+        ("product", {"groups": 4, "across": True}),
+        ("product", {"groups": 4, "a_format": MXFP8, "dtype": None}),
+        ("dual_cast", {"groups": 4}),
+        ("outer_product", {"groups": 4, "a_format": "same"}),
+    ],
+    ids=str,
+)
+def test_tritons_kernels_pass_their_first_use_check(operation, more, format):
+    interpreter.speed_up()
+    more = {key: format if value == "same" else value for key, value in more.items()}
+    problem = Problem(operation, Device("cpu"), format, BF16, 13, 70, CANONICAL, format.default_rule, 21, BF16)
+    problem = replace(problem, **more)
+    kernels = {}
+    for backend in ("triton", "reference"):
+        with mx.use_backends(backend):
+            kernels[backend] = selection.select(problem)
+    assert first_use.find_fault(kernels["triton"], kernels["reference"], problem) is None
