@@ -2,6 +2,9 @@
 #include "api.h"
 
 #include <cstring>
+#if defined(MX_HAS_NEON) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "runtime.h"
 
@@ -9,10 +12,7 @@
 
 namespace mx {
 
-extern const Kernels portable_kernels;
-#ifdef MX_HAS_AVX2
-extern const Kernels avx2_kernels;
-#endif
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
 
 namespace {
 
@@ -20,8 +20,16 @@ namespace {
 const Kernels* runnable(Index rank) {
 #ifdef MX_HAS_AVX2
   __builtin_cpu_init();
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+  if (has_avx512 && rank-- == 0) return &avx512_kernels;
   if (has_avx2 && rank-- == 0) return &avx2_kernels;
+#endif
+#if defined(MX_HAS_NEON) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && rank-- == 0) return &neon_kernels;
+#elif defined(MX_HAS_NEON) && defined(__APPLE__)
+  if (rank-- == 0) return &neon_kernels;
 #endif
   return rank == 0 ? &portable_kernels : nullptr;
 }

@@ -21,6 +21,7 @@ SCHEMA = (
     "ScalarType out_dtype, float alpha, float beta) -> Tensor"
 )
 TENSOR_ARGUMENTS = 8
+MOST_PLANS = 4096
 
 
 class Call(NamedTuple):
@@ -132,35 +133,53 @@ def check_offsets(offsets: Tensor, total: int) -> None:
 
 
 @cached_choice
-def _plan(*fields: Any) -> tuple[Kernel, Problem]:
-    call = Call(*fields)
+def _plan(call: Call) -> tuple[Kernel, Problem]:
     call.check()
     problem = call.problem()
     return select(problem), problem
 
 
-def execute(*arguments: Any) -> Tensor:
-    """The operator's body. Its checks and its choice of kernel are cached by signature."""
-    signatures = [t if t is None else (t.shape, t.dtype, t.device) for t in arguments[:TENSOR_ARGUMENTS]]
-    kernel, problem = _plan(*signatures, *arguments[TENSOR_ARGUMENTS:-2])
-    a, a_scale, a_global, b, b_scale, b_global, bias, offsets, _, _, layout, length, across, dtype, alpha, beta = (
-        arguments
-    )
-    assert problem.format is not None
-    right = Packed(contiguous_rows(b), contiguous_rows(b_scale), b_global, problem.format, length, layout)
-    if offsets is not None:
-        check_offsets(offsets, problem.rows)
-    left, a_format = a, problem.a_format
-    flatten = not kernel.takes_any_rank and a.dim() != 2
+def _launch(kernel: Kernel, problem: Problem, p: Product) -> Tensor:
+    a, b = p.a, p.b
+    if b.data.stride()[-1] != 1 or b.scale.stride()[-1] != 1:
+        p = p._replace(b=b._replace(data=b.data.contiguous(), scale=b.scale.contiguous()))
+    if p.offsets is not None:
+        check_offsets(p.offsets, problem.rows)
+    if kernel.takes_any_rank or isinstance(a, Packed) or a.dim() == 2:
+        return kernel.run(p)
+    return kernel.run(p._replace(a=a.reshape(problem.rows, problem.depth))).view(*a.shape[:-1], problem.columns)
+
+
+def _product(*arguments: Any) -> Tensor:
+    kernel, problem = _plan(Call.of(arguments))
+    a, a_scale, a_global, b, b_scale, b_global, bias, offsets = arguments[:TENSOR_ARGUMENTS]
+    layout, length, across, dtype, alpha, beta = arguments[-6:]
+    a_format, b_format = problem.a_format, problem.format
+    assert b_format is not None
     if a_scale is not None:
         assert a_format is not None
-        left = Packed(contiguous_rows(a), contiguous_rows(a_scale), a_global, a_format, problem.depth)
-    elif flatten:
-        left = a.reshape(problem.rows, problem.depth)
-    out = kernel.run(
-        Product(left, right, dtype, bias if beta else None, offsets, across, alpha, beta, a_format, a_global)
-    )
-    return out.view(*a.shape[:-1], problem.columns) if flatten else out
+        a = Packed(contiguous_rows(a), contiguous_rows(a_scale), a_global, a_format, problem.depth)
+    b = Packed(b, b_scale, b_global, b_format, length, layout)
+    p = Product(a, b, dtype, bias if beta else None, offsets, across, alpha, beta, a_format, a_global)
+    return _launch(kernel, problem, p)
+
+
+@cached_choice
+def _direct_plans() -> dict[object, tuple[Kernel, Problem]]:
+    return {}
+
+
+def run_directly(x: Tensor, p: Product) -> Tensor:
+    """The operator without the dispatcher, for a dense `x` and a packed tensor, whose parts agree with each other."""
+    _, (data, _, _, format, length, layout), dtype, bias, offsets, across, _, _, a_format, _ = p
+    operands = x.shape, x.dtype, x.device, data.shape, data.device, signature(bias), signature(offsets)
+    key, plans = (operands, format.name, length, layout, dtype, across, a_format), _direct_plans()
+    plan = plans.get(key)
+    if plan is None:
+        if len(plans) >= MOST_PLANS:
+            plans.clear()
+        plan = plans[key] = _plan(Call.of(arguments_of(p)))
+    return _launch(*plan, p)
 
 
 def is_observed() -> bool:
@@ -197,7 +216,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-product = library.define(SCHEMA, execute, _product_fake)
+product = library.define(SCHEMA, _product, _product_fake)
 torch.library.register_autograd(product, _backward, setup_context=_save_for_backward, lib=library.LIBRARY)
 
 

@@ -251,29 +251,29 @@ def _run_directly(
     """
     if type(x) not in PLAIN_TYPES or (bias is not None and (type(bias) not in PLAIN_TYPES or bias.dim() != 1)):
         return NotImplemented
-    dimensions = 2 if offsets is None else 3
-    if not isinstance(weight, BlockScaledTensor) or weight.dim() != dimensions or weight._spec.axis < dimensions - 2:
+    if not isinstance(weight, BlockScaledTensor):
         return NotImplemented
-    tracking = torch.is_grad_enabled()
-    if (tracking and weight.requires_grad) or x.is_nested:
+    axis, dimensions, tracking = weight._spec.axis, 2 if offsets is None else 3, torch.is_grad_enabled()
+    if weight.dim() != dimensions or axis < dimensions - 2 or (tracking and weight.requires_grad) or x.is_nested:
         return NotImplemented
     if offsets is None and torch._C._is_any_autocast_enabled():
         x = _autocast(x)
-    arguments = op.arguments_of(_describe(x, weight, weight._spec.axis != contracted, bias, offsets, dtype=dtype))
+    product = _describe(x, weight, axis != contracted, bias, offsets, 1.0, 1.0, dtype)
     needs_gradient = tracking and (x.requires_grad or (bias is not None and bias.requires_grad))
     if needs_gradient or op.is_observed() or type(weight._data) is not Tensor or x.is_meta or x.is_neg():
-        return op.product(*arguments)
-    return op.execute(*arguments)  # The dispatcher would add a third to a small product's time.
+        return op.product(*op.arguments_of(product))
+    return op.run_directly(x, product)  # The dispatcher would double a small product's time.
 
 
 @handles(F.linear)
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **others: Any) -> Any:
     if others:
         return NotImplemented
-    if isinstance(input, BlockScaledTensor) and bias is not None and input.dim() > 2 and weight.dim() == 2:
-        # torch would add the bias after narrowing.
-        return F.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
-    return _run_directly(input, weight, 1, bias)
+    out = _run_directly(input, weight, 1, bias)
+    if out is NotImplemented and bias is not None and bias.dim() == 1 and input.dim() > 2 and weight.dim() == 2:
+        if type(input) in PLAIN_TYPES or isinstance(input, BlockScaledTensor):  # torch might narrow before the bias.
+            return F.linear(input.flatten(0, -2), weight, bias).unflatten(0, input.shape[:-1])
+    return out
 
 
 @handles(torch.matmul, Tensor.matmul, Tensor.__matmul__)

@@ -64,33 +64,31 @@ def product(p: Product) -> Tensor:
     a, b, out_dtype, bias, offsets, across, alpha, beta, a_format, a_global = p
     b, columns, rule = b.canonical(), p.columns, 0
     if isinstance(a, Packed):
-        leading, depth = a.data.shape[:-1], a.length
-        a_dense, a_packed = NO_DENSE, packed_fields(a)
+        leading, depth = [a.data.shape[0]], a.length
+        left = NO_DENSE + packed_fields(a)
     else:
-        shape = a.shape
-        leading, depth = shape[:-1], shape[-1]
+        *leading, depth = a.shape
         a = a.contiguous()
-        a_dense, a_packed = (a.data_ptr(), TYPE_CODES[a.dtype], 0, depth, 1), NO_PACKED
-        if a_format is not None:
-            a_packed = (TYPE_CODES[a_format.name], *NO_PACKED[:6], *core.rows_fields(a_global))
+        left = (a.data_ptr(), TYPE_CODES[a.dtype], 0, depth, 1)
+        if a_format is None:
+            left += NO_PACKED
+        else:
+            left += (TYPE_CODES[a_format.name], *NO_PACKED[:6], *core.rows_fields(a_global))
             rule = RULE_CODES[a_format.default_rule]
     rows = math.prod(leading)
     out = torch.empty(*leading, columns, dtype=out_dtype, device=CPU)
+    if not rows or not columns:
+        return out
     if bias is not None and bias.shape != (columns,):
         bias = bias.expand(rows, columns)
+    groups, ends = 1, 0
     if offsets is not None:
         offsets = offsets.contiguous()
-    groups = (1, 0) if offsets is None else (offsets.shape[0], offsets.data_ptr())
-    arguments = core.PRODUCT.pack(
-        *(torch.get_num_threads(), rows, columns, depth, across, *groups, alpha, beta, rule),
-        *a_dense,
-        *a_packed,
-        *packed_fields(b),
-        *(NO_DENSE if bias is None else dense_fields(bias)),
-        *(out.data_ptr(), TYPE_CODES[out_dtype], 0, columns, 1),
-    )
-    if rows and columns:
-        core.loaded().call("mx_product", arguments)
+        groups, ends = offsets.shape[0], offsets.data_ptr()
+    header = torch.get_num_threads(), rows, columns, depth, across, groups, ends, alpha, beta, rule
+    right = packed_fields(b) + (NO_DENSE if bias is None else dense_fields(bias))
+    result = out.data_ptr(), TYPE_CODES[out_dtype], 0, columns, 1
+    core.loaded().call("mx_product", core.PRODUCT.pack(*header, *left, *right, *result))
     return out
 
 
