@@ -24,8 +24,8 @@ class Scores:
     """Means over every token."""
 
     perplexity: float
-    kl_divergence: float = 0.0  # Of this model from the original, in nats.
-    top1_agreement: float = 1.0
+    kl_divergence: float | None = None  # From the original, in nats. None for the original itself.
+    top1_agreement: float | None = None
     layer_errors: tuple[float, ...] = ()  # The hidden state's relative error after each block.
 
 

@@ -45,7 +45,7 @@ class Structure:
         self.blocks = _likely_blocks(model, jobs)
         self._products: Counter[str] = Counter()  # In order of first use. A partial product counts as two.
         self._leaders: dict[str, str] = {}
-        self._latest: tuple[str, Tensor] | None = None
+        self._latest: tuple[str, Tensor, Tensor] | None = None  # A weight, its input, and a copy of that.
         self._extra_outputs: list[tuple[Any, ...] | None] = []
         if not self._trace(jobs, batch):
             self.blocks = []
@@ -55,10 +55,10 @@ class Structure:
         if list(sighting.inputs) != [0]:
             return
         rows = sighting.inputs[0]
-        if self._latest is not None and _same_memory(self._latest[1], rows):
+        if self._latest is not None and _same_memory(self._latest[1], rows) and _equal(self._latest[2], rows):
             self._leaders[sighting.name] = self._latest[0]
         else:
-            self._latest = sighting.name, rows
+            self._latest = sighting.name, rows, rows.clone()
 
     def _trace(self, jobs: Sequence[Job], batch: Call) -> bool:
         """Runs the batch, and tells whether the blocks form a chain."""

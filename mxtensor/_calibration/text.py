@@ -19,6 +19,7 @@ SELF = "self"
 # Of a long file, only as much is tokenized as the windows need: this many characters a token, at first.
 CHARACTERS_PER_TOKEN = 8
 SEQUENCES_AT_ONCE = 32
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # By version of transformers and kind of model.
 
 
 def calibration_batches(
@@ -124,13 +125,12 @@ def _generate(model: Any, tokenizer: Any, windows: int, length: int, generator: 
 
 def _continue(model: Any, tokens: Tensor, length: int, generator: torch.Generator) -> Tensor:
     # `model.generate` would take penalties, stopping rules and its randomness from outside.
-    cache, unseen = None, tokens
+    memory: dict[str, Any] = {}
     for _ in progress(range(tokens.shape[1], length), "writing", "token"):
-        memory = {} if cache is None else {"past_key_values": cache}
+        unseen = tokens[:, -1:] if memory else tokens
         output = model(input_ids=unseen.to(model.device), use_cache=True, **memory)
         cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         draws = torch.rand(len(tokens), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
         chosen = torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1).cpu()
-        tokens, cache = torch.cat([tokens, chosen], 1), getattr(output, "past_key_values", None)
-        unseen = tokens if cache is None else chosen
+        tokens, memory = torch.cat([tokens, chosen], 1), {name: output[name] for name in CACHE_NAMES if name in output}
     return tokens

@@ -158,8 +158,9 @@ def _finite(value: Any) -> Any:
 
 def _table(results: list[Result]) -> str:
     rows = [["model", "size", "perplexity", "KL divergence", "top-1 agreement"]]
-    for index, (name, size, scores) in enumerate(results):
-        against = [f"{scores.kl_divergence:.4f}", f"{scores.top1_agreement:.1%}"] if index else ["-", "-"]
+    for name, size, scores in results:
+        compared = scores.kl_divergence is not None
+        against = [f"{scores.kl_divergence:.4f}", f"{scores.top1_agreement:.1%}"] if compared else ["-", "-"]
         rows.append([name, format_bytes(size), f"{scores.perplexity:.3f}", *against])
     return format_table(rows)
 

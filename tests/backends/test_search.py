@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mxtensor as mx
-from mxtensor._layouts import SWIZZLED, swizzle_scales
+from mxtensor._layouts import CANONICAL, SWIZZLED, swizzle_scales
 from mxtensor._ops import casts
 from tests.backends.test_casts import SOURCES, round_trip
+from tests.support.ahead_of_time import CARDS, compiled
 from tests.support.numerics import (
     DTYPES,
     FORMATS,
@@ -113,3 +114,19 @@ def test_scales_can_come_swizzled(backend):
     with backend.active():
         packed = casts.pack(x.to(backend.device), expected.format, "search", expected._global_scale, SWIZZLED)
     assert_equal(packed.scale, swizzle_scales(expected._scale))
+
+
+def launch_search(format):
+    from mxtensor._backends.triton import search_kernel
+
+    x, format = torch.empty(256, 1024, dtype=torch.bfloat16), mx.Format.named(format)
+    search_kernel.quantize(x, format, "search", torch.ones(256, 1) if format.has_global_scale else None, CANONICAL)
+
+
+@pytest.mark.parametrize("format", MAIN_FORMATS)
+@pytest.mark.parametrize(
+    "arch", [pytest.param(arch, marks=() if arch == "sm_90" else pytest.mark.slow) for arch in CARDS]
+)
+def test_the_triton_kernel_compiles_without_spilling(arch, format):
+    (kernel,) = compiled(arch, launch_search, format)
+    kernel.check()

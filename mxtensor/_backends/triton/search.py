@@ -1,3 +1,11 @@
-from mxtensor._backends.interface import Kernel
+"""The `search` scale rule, fused into the quantize kernel."""
 
-KERNELS: tuple[Kernel, ...] = ()
+from mxtensor._backends.interface import Kernel, Problem
+from mxtensor._backends.triton.support import declines, deferred
+
+
+def _declines(problem: Problem) -> str | None:
+    return declines(problem) or (None if problem.rule == "search" else f"it has no {problem.rule} rule")
+
+
+KERNELS = (Kernel("triton.search", "quantize", _declines, deferred("search_kernel", "quantize")),)
