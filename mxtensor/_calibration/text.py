@@ -132,5 +132,6 @@ def _continue(model: Any, tokens: Tensor, length: int, generator: torch.Generato
         cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
         draws = torch.rand(len(tokens), 1, generator=generator).to(cumulative.device) * cumulative[:, -1:]
         chosen = torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[1] - 1).cpu()
-        tokens, memory = torch.cat([tokens, chosen], 1), {name: output[name] for name in CACHE_NAMES if name in output}
+        tokens = torch.cat([tokens, chosen], 1)
+        memory = {name: value for name, value in output.items() if name in CACHE_NAMES}
     return tokens
