@@ -11,6 +11,7 @@ from tests.support.gpu import no_fallback
 @contextmanager
 def interpreting():
     interpreter.speed_up()
+    interpreter.complete_dot_scaled()
     yield
 
 

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from mxtensor._backends.interface import Product
-from mxtensor._backends.triton import KERNELS, settings
+from mxtensor._backends.triton import settings
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, empty_parts
 from tests.support.ahead_of_time import compiled
 from tests.support.gpu import CARDS, posing_as
 from tests.support.numerics import MAIN_FORMATS
+from tests.triton_kernels.harness import BY_NAME
 
-BY_NAME = {kernel.name: kernel for kernel in KERNELS}
 MMA_SYNC = r"mma\.sync\.aligned\.m16n8k16\S*\.bf16\.bf16"
 WIDE_TILE_INSTRUCTIONS = {
     "sm_90": r"wgmma\.mma_async\S*\.bf16\.bf16",
@@ -89,10 +89,10 @@ def matrix(cases, quick):
 
 
 CASTS = [
-    *((name, torch.bfloat16, 4096, False, CANONICAL) for name in FORMATS),
-    *((name, torch.bfloat16, 4096, True, SWIZZLED) for name in MAIN_FORMATS),
-    ("nvfp4", torch.float16, 1, False, SWIZZLED),
-    ("mxfp8", torch.float32, 4096, True, CANONICAL),
+    ("nvfp4", torch.bfloat16, 4096, False, CANONICAL),
+    ("mxfp8", torch.bfloat16, 4096, True, SWIZZLED),
+    ("mxfp4", torch.float32, 4096, True, CANONICAL),
+    ("mxfp6_e2m3", torch.float16, 1, False, SWIZZLED),
 ]
 
 
@@ -100,7 +100,7 @@ CASTS = [
     "arch, name, dtype, rows, transposed, layout",
     matrix(
         [(arch, *cast) for arch in CARDS for cast in CASTS],
-        [("sm_90", "nvfp4", torch.bfloat16, 4096, False, CANONICAL), ("gfx942", *CASTS[7])],
+        [("sm_90", *CASTS[0]), ("gfx942", *CASTS[1])],
     ),
     ids=str,
 )
@@ -113,17 +113,15 @@ def test_casts(arch, name, dtype, rows, transposed, layout):
         assert not kernel.has(r"\.ftz|div\.(full|approx)"), "the reference's bytes need IEEE arithmetic"
 
 
+# Each entry of the tables meets 4-bit and 8-bit weights.
 DECODED = [
-    *(Case(name, rows) for name in MAIN_FORMATS for rows in (1, 16, 32, 64, 128, 256)),
-    *(Case(name, rows, size=2880, groups=32) for name in ("mxfp4", "nvfp4") for rows in (4, 128, 8192)),
-    *(Case(name, 16) for name in FORMATS if name not in MAIN_FORMATS),
-    Case("mxint8", 256),
-    Case("mxfp8", 8192, groups=128),
-    Case("mxfp4", 16, dtype=torch.float16, bias=True),
-    Case("mxfp8", 256, dtype=torch.float32),
+    *(Case("mxfp8", rows) for rows in (1, 16, 32, 64, 128, 256)),
+    *(Case("nvfp4", rows) for rows in (1, 64, 256)),
     Case("nvfp4", 16, "nvfp4", layout=SWIZZLED, bias=True),
-    Case("mxfp4", 200, "mxfp8", layout=SWIZZLED, bias=True),
-    Case("mxfp4", 16, across=True),
+    *(Case("mxfp4", rows, size=2880, groups=32) for rows in (128, 512, 2048, 8192)),
+    Case("mxfp6_e3m2", 16),
+    Case("mxint8", 16, dtype=torch.float16),
+    Case("mxfp8_e5m2", 256, dtype=torch.float32),
     Case("nvfp4", 4096, groups=8, across=True),
 ]
 
@@ -136,8 +134,8 @@ DECODED = [
             ("sm_90", Case("nvfp4", 16, "nvfp4", layout=SWIZZLED, bias=True)),
             ("sm_90", Case("mxfp8", 256)),
             ("sm_90", Case("mxfp4", 128, size=2880, groups=32)),
-            ("sm_80", Case("mxfp4", 16, across=True)),
-            ("gfx942", Case("mxfp4", 16)),
+            ("sm_80", Case("nvfp4", 4096, groups=8, across=True)),
+            ("gfx942", Case("mxfp8", 16)),
         ],
     ),
     ids=str,
@@ -200,7 +198,7 @@ def test_fp8_products(arch, case):
     repair.check(WIDE_TILE_INSTRUCTIONS[arch])
 
 
-PANELS = [Case("nvfp4", 4096, dtype=torch.float16, bias=True), Case("mxfp4", 4096, across=True)]
+PANELS = [Case("nvfp4", 4096, dtype=torch.float16, bias=True)]
 
 
 @pytest.mark.parametrize("arch, case", matrix(list(product(CARDS, PANELS)), [("sm_90", PANELS[0])]), ids=str)
@@ -209,3 +207,21 @@ def test_panel_products(arch, case):
     assert kernels[0].name == "dequantize_kernel"
     for kernel in kernels:
         kernel.check(wide_loads=kernel.name != "dequantize_kernel")
+
+
+SMALLEST = [
+    ("triton.product", Case("nvfp4", 1, "nvfp4", size=1, bias=True)),
+    ("triton.product", Case("mxfp6_e2m3", 1, "mxfp6_e2m3", size=1, groups=1, across=True)),
+    ("triton.scaled_product", Case("mxfp8", 1, "mxfp8", size=1, groups=1)),
+]
+
+
+@pytest.mark.parametrize(
+    "arch, kernel, case",
+    matrix([(arch, *small) for arch in SCALED_INSTRUCTIONS for small in SMALLEST], [("sm_100", *SMALLEST[0])]),
+    ids=str,
+)
+def test_sizes_of_one_which_become_constants(arch, kernel, case):
+    kernels = compiled(arch, run_product, kernel, case)
+    assert kernels[-1].name.endswith("product_kernel")
+    assert all(each.shared_memory <= CARDS[arch].shared_memory for each in kernels)

@@ -1,0 +1,84 @@
+"""Runs a named Triton kernel as some card would: on that card if it is here, and otherwise in the interpreter."""
+
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from mxtensor._backends import reference
+from mxtensor._backends.interface import describe_device
+from mxtensor._backends.triton import KERNELS, settings, triton_version
+from tests.support import interpreter
+from tests.support.backend_triton import interpreting
+from tests.support.gpu import posing_as
+from tests.support.numerics import reference_quantize, varied
+
+BY_NAME = {kernel.name: kernel for kernel in KERNELS}
+PRODUCTS = {
+    "scaled": "triton.scaled_product",
+    "fp8": "triton.fp8_product",
+    "panels": "triton.panel_product",
+    "decoded": "triton.product",
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GUARD_BYTES, GUARD = 4096, 0xFF
+
+
+@contextmanager
+def on_card(arch=None, setting=None):
+    """Without `arch`, any card will do. The interpreter also checks every address."""
+    if triton_version() is None:
+        pytest.skip("Triton is not installed")
+    with ExitStack() as stack:
+        if DEVICE == "cpu":
+            stack.enter_context(interpreting())
+            stack.enter_context(interpreter.checking_addresses())
+            if arch is not None:
+                stack.enter_context(posing_as(arch))
+        elif arch not in (None, describe_device(torch.device("cuda", 0)).arch):
+            pytest.skip(f"this card is not {arch}")
+        if setting is not None:
+            stack.enter_context(settings.override(setting))
+        yield
+
+
+class Guarded(TorchDispatchMode):
+    """Fills new tensors with NaN, and puts guard bytes around them that must survive."""
+
+    def __init__(self):
+        super().__init__()
+        self.rooms = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func not in (torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default) or not result.numel():
+            return result
+        self.rooms.append(
+            torch.full((result.nbytes + 2 * GUARD_BYTES,), GUARD, dtype=torch.uint8, device=result.device)
+        )
+        return self.rooms[-1][GUARD_BYTES:-GUARD_BYTES].view(result.dtype).view(result.shape)
+
+    def check(self):
+        for room in self.rooms:
+            assert (room[:GUARD_BYTES] == GUARD).all() and (room[-GUARD_BYTES:] == GUARD).all()
+
+
+def run(kernel, *arguments):
+    arguments = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), arguments)
+    with Guarded() as guards:
+        result = BY_NAME[kernel].run(*arguments)
+    guards.check()
+    return tree_map_only(torch.Tensor, torch.Tensor.cpu, result)
+
+
+def packed(format, *shape, values=None):
+    """NVFP4 gets a global scale for each row."""
+    values = varied(*shape) if values is None else values
+    return reference_quantize(values, format, global_scale="row" if format == "nvfp4" else None)._packed
+
+
+def expected(p):
+    """The reference's product, summed in float64."""
+    return reference.product(p._replace(out_dtype=torch.float64))

@@ -1,0 +1,196 @@
+"""What is particular to each way of computing a product."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+from mxtensor._backends import reference
+from mxtensor._backends.interface import Product
+from mxtensor._backends.triton.settings import Tiling
+from mxtensor._formats import FORMATS, MXFP4
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, pack_codes, unpack_codes
+from tests.support.gpu import posing_as
+from tests.support.numerics import DTYPES, assert_equal, assert_product, relative_error, varied
+from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, expected, on_card, packed, run
+from tests.triton_kernels.test_compilation import Case
+
+pytest.importorskip("triton")
+from mxtensor._backends.triton import hopper, panels
+from mxtensor._backends.triton.launch import recording
+
+BF16 = torch.bfloat16
+
+
+def with_poisoned_padding(b):
+    codes = unpack_codes(b.data, b.format.element.bits).clone()
+    codes[..., b.length :] = 2**b.format.element.bits - 1
+    return b._replace(data=pack_codes(codes, b.format.element.bits))
+
+
+@st.composite
+def products(draw, pairs, dtypes=DTYPES, grouped=True, across=True, even_depth=False):
+    """Ragged products with every option, as far as a method takes them."""
+    torch.manual_seed(draw(st.integers(0, 99)))
+    (left, right), dtype = draw(st.sampled_from(pairs)), draw(st.sampled_from(dtypes))
+    rows, columns = draw(st.sampled_from([1, 7, 33, 131])), draw(st.sampled_from([1, 24, 137, 300]))
+    depth = draw(st.sampled_from([2, 70, 300, 530])) + (0 if even_depth else draw(st.integers(0, 1)))
+    across = across and draw(st.booleans())
+    offsets = bias = None
+    if grouped and draw(st.booleans()):
+        offsets = torch.randint(rows + 1, (3, 2)).int().sort(0).values[:, 0]
+    elif draw(st.booleans()):
+        shape = draw(st.sampled_from([(), (columns,), (rows, 1), (rows, columns)]))
+        bias = varied(*shape, dtype=draw(st.sampled_from([dtype, torch.float32]))) * 8
+    b = packed(right, *([] if offsets is None else [3]), *((depth, columns) if across else (columns, depth)))
+    b = with_poisoned_padding(b).arranged(draw(st.sampled_from([CANONICAL, SWIZZLED])))
+    a = varied(depth, rows, dtype=dtype).t() if draw(st.booleans()) else varied(rows, depth, dtype=dtype)
+    if left is not None and draw(st.booleans()):
+        a = with_poisoned_padding(packed(left, values=a))
+    alpha, beta = draw(st.sampled_from([(1.0, 1.0), (0.3, -2.0)]))
+    return Product(a, b, dtype, bias, offsets, across, alpha, beta, FORMATS.get(left))
+
+
+def check(arch, method, p, setting=None):
+    with on_card(arch, setting):
+        out = run(PRODUCTS[method], p)
+    assert out.dtype == p.out_dtype and out.is_contiguous()
+    # One rounding to 16 bits is within the bound for any number of results.
+    assert_product(out, expected(p))
+
+
+WEIGHT_ONLY = [(None, name) for name in FORMATS]
+MX_PAIRS = [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp8_e5m2")]
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@hypothesis_settings(max_examples=20)
+@given(p=products([*WEIGHT_ONLY, ("nvfp4", "mxfp6_e3m2"), ("mxint8", "nvfp4")]))
+def test_decoded(arch, p):
+    check(arch, "decoded", p)
+
+
+@pytest.mark.parametrize(
+    "arch, pairs",
+    [("sm_100", MX_PAIRS), ("sm_120", [("nvfp4", "nvfp4")]), ("gfx950", MX_PAIRS)],
+    ids=lambda v: str(v)[:7],
+)
+@hypothesis_settings(max_examples=10)
+@given(data=st.data())
+def test_scaled(arch, pairs, data):
+    check(arch, "scaled", data.draw(products(pairs, across=False, even_depth=True)))
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        products([pair for pair in WEIGHT_ONLY if "nvfp4" not in pair], [BF16], grouped=False),
+        products([(None, "nvfp4")], [BF16, torch.float16], grouped=False, across=False),
+        products([("nvfp4", "mxfp4"), ("mxfp8", "mxfp4")], grouped=False),
+    ],
+    ids=["mx", "nvfp4", "quantized rows"],
+)
+@hypothesis_settings(max_examples=10)
+@given(data=st.data())
+def test_panels(strategy, data):
+    with mock.patch.object(panels, "SCRATCH_BYTES", 1):
+        check(None, "panels", data.draw(strategy))
+
+
+def test_panels_stay_within_their_scratch():
+    p = Case("mxfp4", 4096, size=28672).product()
+    widths = [panel.columns for _, panel in panels.column_panels(p, 2 * 28672)]
+    assert sum(widths) == 28672 and max(widths) * 2 * 28672 <= panels.SCRATCH_BYTES
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_code_reaches_the_tensor_cores_exactly(format):
+    format = FORMATS[format]
+    codes = torch.arange(256).remainder(2**format.element.bits).to(torch.uint8).repeat(3)
+    scales = [1, 0x7E, 0xC3] if format.has_global_scale else [20, 127, 235]
+    scale = torch.tensor(scales, dtype=torch.uint8).repeat_interleave(256)[:, None]
+    block = torch.nn.functional.pad(codes[:, None], (0, format.block - 1))
+    block[1::2] = block[1::2].roll(1, 1)  # Both halves of a pair are used.
+    global_scale = torch.ones(len(codes), 1) if format.has_global_scale else None
+    b = Packed(pack_codes(block, format.element.bits), scale, global_scale, format, format.block)
+    for b in b, b._replace(data=pack_codes(block.roll(1, 1), format.element.bits)):  # noqa: B020
+        with on_card():
+            out = run("triton.product", Product(torch.ones(1, format.block, dtype=BF16), b, torch.float32))
+        assert_equal(out[0], reference.dequantize(b, torch.float32).sum(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_wide_rows_keep_all_their_bits(dtype):
+    x = varied(5, 32, dtype=dtype)
+    with on_card():
+        out = run("triton.product", Product(x, packed("mxfp4", values=torch.eye(32)), torch.float32))
+    assert relative_error(out, x) < 2e-7
+
+
+@pytest.mark.parametrize("splits", [2, 3, 64])
+def test_splits_are_summed_before_the_scales_and_bias(splits):
+    p = Product(varied(3, 1200, dtype=BF16), packed("nvfp4", 40, 1200), torch.float32, varied(40), alpha=0.5, beta=3)
+    tiling = Tiling(16, 64, 256, 4, 2, splits)
+    with on_card(setting=tiling):
+        first, second = run("triton.product", p), run("triton.product", p)
+        with recording() as launches:
+            run("triton.product", p)
+    assert [launch.programs for launch in launches] == [min(splits, 5), 3]
+    assert_product(first, expected(p))
+    assert_equal(second, first)
+
+
+@pytest.mark.parametrize("groups", [1, 128])
+def test_a_grouped_product_is_one_launch_that_reads_nothing_on_the_host(groups):
+    # Meta tensors have no values to read.
+    with posing_as("sm_90", "meta"), recording() as launches:
+        BY_NAME["triton.product"].run(Case("nvfp4", 300, groups=groups).product())
+    assert len(launches) == 1
+
+
+def rows_spanning(spans, depth=96):
+    """MXFP4 rows with every code, whose block scales differ by the given powers of two."""
+    codes = torch.arange(depth).remainder(16).to(torch.uint8).repeat(len(spans), 1)
+    scale = torch.full((len(spans), depth // 32), 130, dtype=torch.uint8)
+    scale[:, 1] -= torch.tensor(spans, dtype=torch.uint8)
+    return Packed(pack_codes(codes, 4), scale, None, MXFP4, depth)
+
+
+def test_a_row_expands_to_fp8_exactly_or_is_marked():
+    b = rows_spanning([0, 7, 14, 15, 100, 100, 0, 0, 0])
+    b.data[5, 16:32], b.data[6], b.data[7, :16] = 0x80, 0, 0  # Zeros fit under any scale but NaN.
+    b.scale[7, 0], b.scale[8] = 255, 250
+    with on_card("sm_90"):
+        values, scales = hopper.expand(b._replace(data=b.data.to(DEVICE), scale=b.scale.to(DEVICE)))
+    fits = torch.tensor([1, 1, 1, 0, 0, 1, 1, 0, 0], dtype=torch.bool)
+    assert_equal(scales[:, 0].isfinite(), fits)
+    assert_equal((values.float() * scales).cpu()[fits], reference.dequantize(b, torch.float32)[fits])
+
+
+@pytest.mark.parametrize("misfit", [None, "row", "column"])
+def test_fp8_tiles_are_computed_again_only_for_rows_that_do_not_fit(misfit):
+    x, w = varied(70, 70), varied(272, 70)
+    if misfit is not None:
+        wide, other = (x, w) if misfit == "row" else (w, x)
+        wide[69, :32] *= 1e9  # The result comes from the small values alone.
+        other[:, :32] = 0
+    b = with_poisoned_padding(packed("mxfp4", values=w)).arranged(SWIZZLED)
+    p = Product(with_poisoned_padding(packed("mxfp4", values=x)), b, BF16, varied(272, dtype=BF16), a_format=MXFP4)
+    with mock.patch.object(panels, "SCRATCH_BYTES", 1), on_card("sm_90"):
+        assert_product(run("triton.fp8_product", p), expected(p))
+        with mock.patch(
+            "torch._scaled_mm", lambda a, b, *_, **__: a.new_full((len(a), b.shape[1]), torch.nan, dtype=BF16)
+        ):
+            repaired = run("triton.fp8_product", p).isfinite()
+    wanted = torch.zeros_like(repaired)
+    if misfit is not None:
+        wanted[(slice(64, None), slice(None)) if misfit == "row" else (slice(None), slice(64, 128))] = True
+    assert_equal(repaired, wanted)
+
+
+def test_fp8_products_apply_alpha_and_a_wide_bias_before_narrowing():
+    a, b = varied(5, 64, dtype=BF16), packed("mxfp4", 16, 64)
+    check("sm_90", "fp8", Product(a, b, BF16, varied(5, 16), alpha=0.3, a_format=MXFP4))
