@@ -59,10 +59,12 @@ def _example(problem: Problem) -> Arguments:
     rows, columns, groups = problem.rows, problem.columns, problem.groups
     assert problem.format is not None and problem.out_dtype is not None
     stack = () if groups is None else (groups,)
-    scales = (sample(rows, 1), sample(*stack, columns, 1)) if problem.format.has_global_scale else (None, None)
     bias = sample(columns, dtype=problem.out_dtype) if problem.has_bias else None
     offsets = None if groups is None else sample_offsets(rows, groups)
-    return (Epilogue(sample(rows, columns, dtype=problem.dtype), problem.out_dtype, *scales, bias, offsets),)
+    e = Epilogue(sample(rows, columns, dtype=problem.dtype), problem.out_dtype, bias=bias, offsets=offsets)
+    if problem.format.has_global_scale:
+        e = e._replace(row_scale=sample(rows, 1).abs(), column_scale=sample(*stack, columns, 1).abs())
+    return (e,)
 
 
 REFERENCE = Kernel("reference.finish", "finish", lambda problem: None, finish)
