@@ -41,12 +41,13 @@ def nvidia_code(compiler, program, arch):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", file.name], text=True)
     return code, *(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("STACK", "SHARED"))
 
 
 def amd_code(compiler, program, arch):
     code = compiler.compile(program.source, arch, [*program.options, "-S"]).decode()
+    assert ".amdhsa_float_denorm_mode_32 3" in code, "the smallest codes pass through float32 as subnormals"
     fields = ("private_segment_fixed_size", "vgpr_spill_count", "group_segment_fixed_size")
     scratch, spills, shared = (int(re.search(rf"\.{field}:\s*(\d+)", code)[1]) for field in fields)
     return code, scratch + spills, shared

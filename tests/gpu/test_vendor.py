@@ -14,7 +14,7 @@ import mxtensor as mx
 from mxtensor._backends import reference
 from mxtensor._backends.examples import sample, sample_packed
 from mxtensor._backends.interface import Product
-from mxtensor._backends.vendor import dense, grouped
+from mxtensor._backends.vendor import dense, grouped, operands
 from mxtensor._formats import FORMATS, MXFP4, MXFP8, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
 from mxtensor._tensor import with_activations
@@ -85,6 +85,12 @@ def test_a_call_that_would_drop_or_misround_the_bias_is_declined(arch):
 def test_a_swizzled_weight_reaches_the_library_without_a_copy():
     q = reference_quantize(varied(48, 64), "nvfp4")._arranged(SWIZZLED)
     assert linear_on("sm_100", varied(3, 64, dtype=BF16), q).scale_b.data_ptr() == q._scale.data_ptr()
+
+
+def test_dense_activations_come_swizzled_out_of_the_quantizer():
+    with mock.patch.object(operands, "select", wraps=operands.select) as select:
+        linear_on("sm_100", varied(3, 64, dtype=BF16), reference_quantize(varied(48, 64), "mxfp8"))
+    assert {(call.args[0].operation, call.args[0].layout) for call in select.mock_calls} == {("quantize", SWIZZLED)}
 
 
 def test_a_slice_of_a_weight():
