@@ -108,7 +108,7 @@ class Trainer:
             say(mx.training.convert(self.model, recipe, exclude=options.exclude))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
         self.history: list[dict[str, float]] = []
-        free = ("text", "validation", "out", "device")
+        free = ("text", "validation", "out", "device", "every")
         self.settings = {name: value for name, value in vars(options).items() if name not in free}
         self.settings |= {"version": CHECKPOINT_VERSION, "ranks": RANKS}
         self.settings["text"] = [

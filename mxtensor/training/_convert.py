@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType
 
-from torch import nn
+from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._inference.choice import Filter, skip_reasons
 from mxtensor._inference.report import format_table
 from mxtensor._inference.weights import Role, Use, Weight, find_weights, fused_group
-from mxtensor.training._intercept import Target, converted_forward
+from mxtensor.training._intercept import TARGETS, Target, converted_forward
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
 
 
@@ -39,6 +39,14 @@ class Report:
         return "\n\n".join([*tables, summary])
 
 
+class _LocalWeight(Weight):
+    """Sharding is no obstacle here, as it is to packing, so a DTensor is judged by its local part."""
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(super().tensor, "_local_tensor", super().tensor)
+
+
 def convert(
     model: nn.Module, recipe: str | Format | Recipe = "mxfp8", include: Filter = None, exclude: Filter = None
 ) -> Report:
@@ -50,7 +58,7 @@ def convert(
     _check_model(model)
     report = Report(as_recipe(recipe))
     weights = [_with_own_experts(weight) for weight in find_weights(model)]
-    report.skipped = skip_reasons(weights, include, exclude)
+    report.skipped = skip_reasons([_LocalWeight(weight.uses) for weight in weights], include, exclude)
     chosen: list[tuple[Weight, list[Use]]] = []
     attention_outputs = {id(each.out_proj) for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     for weight in weights:
@@ -75,12 +83,15 @@ def undo(model: nn.Module) -> list[str]:
     _check_model(model)
     names = []
     for path, module in model.named_modules():
-        targets, previous = _installed(module)
-        names += [f"{path}.{target.attribute}".removeprefix(".") for target in targets]
-        if targets and previous is None:
-            del module.forward
-        elif targets:
-            module.forward = previous  # type: ignore[assignment]
+        if TARGETS not in vars(module):
+            continue
+        names += [f"{path}.{target.attribute}".removeprefix(".") for target in getattr(module, TARGETS)]
+        vars(module)[TARGETS] = ()  # That is all there is to do where someone has wrapped our forward since.
+        forward = vars(module).get("forward")
+        if isinstance(forward, partial) and forward.func is converted_forward:
+            del module.forward, vars(module)[TARGETS]
+            if forward.args[1] is not None:
+                module.forward = forward.args[1]  # type: ignore[method-assign]
     return names
 
 
@@ -89,19 +100,12 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}; for tensors use mxtensor.training.linear")
 
 
-def _installed(module: nn.Module) -> tuple[tuple[Target, ...], object]:
-    """The module's converted weights, and any `forward` that someone else had set on the instance."""
-    forward = vars(module).get("forward")
-    if isinstance(forward, partial) and forward.func is converted_forward:
-        return forward.args[1], forward.args[2]
-    return (), forward
-
-
 def _install(module: nn.Module, target: Target) -> None:
-    # A partial, unlike a closure, survives deepcopy and pickling with its module.
-    targets, previous = _installed(module)
-    others = tuple(other for other in targets if other.attribute != target.attribute)
-    module.forward = partial(converted_forward, module, (*others, target), previous)  # type: ignore[arg-type]
+    if TARGETS not in vars(module):
+        # A partial, unlike a closure, survives deepcopy and pickling with its module.
+        module.forward = partial(converted_forward, module, vars(module).get("forward"))  # type: ignore[method-assign]
+    others = [other for other in vars(module).get(TARGETS, ()) if other.attribute != target.attribute]
+    vars(module)[TARGETS] = (*others, target)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mxtensor._tensor import BlockScaledTensor
 from mxtensor.training._ops import constant_when_compiled
 from mxtensor.training._products import autocast, grouped_mm, linear_among
 from mxtensor.training._recipe import Recipe
 from mxtensor.training._sharded import is_sharded
+
+TARGETS = "_mxtensor_training_targets"  # The attribute in which a converted module lists its weights.
+
+
+def _is_dense(module: nn.Module, attribute: str) -> bool:
+    return not isinstance(getattr(module, attribute), BlockScaledTensor)
 
 
 class Target(NamedTuple):
@@ -24,7 +32,8 @@ class Target(NamedTuple):
     peers: tuple[tuple[nn.Module, str], ...] = ()  # The weights that share its NVFP4 global scale.
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear_among(x, weight, bias, self.recipe, [getattr(module, name) for module, name in self.peers])
+        peers = [getattr(module, name) for module, name in self.peers if _is_dense(module, name)]
+        return linear_among(x, weight, bias, self.recipe, peers)
 
 
 # What a forward pass may do to a weight on its way to a product.
@@ -45,10 +54,9 @@ def _show_grouped_mm_to_modes() -> None:
 class Interceptor(TorchFunctionMode):
     """Follows weights through views and casts. Each handler returns None for a product that holds none."""
 
-    def __init__(self, module: nn.Module, targets: tuple[Target, ...]) -> None:
+    def __init__(self, module: nn.Module, targets: list[Target]) -> None:
         super().__init__()
         self.followed = [(getattr(module, target.attribute), target) for target in targets]
-        self.touched: list[str] = []  # Weights that some other operation read.
         self.reached: list[str] = []  # Weights that met a product.
         if torch.compiler.is_compiling():
             _show_grouped_mm_to_modes()
@@ -77,10 +85,7 @@ class Interceptor(TorchFunctionMode):
             if result is not None:
                 return result
         result = func(*args, **kwargs)
-        if name not in VIEWS:
-            if isinstance(result, Tensor) and not torch.compiler.is_compiling():
-                self.touched += [target.attribute for target in map(self.target_of, args) if target is not None]
-        elif args and (target := self.target_of(args[0])) is not None:
+        if name in VIEWS and args and (target := self.target_of(args[0])) is not None:
             for view in result if isinstance(result, (tuple, list)) else (result,):
                 if isinstance(view, Tensor):
                     self.followed.append((view, target))
@@ -160,26 +165,25 @@ HANDLERS: dict[str, Callable[..., Tensor | None]] = {
 }
 
 
-def converted_forward(
-    module: nn.Module, targets: tuple[Target, ...], previous: Callable[..., Any] | None, /, *args: Any, **kwargs: Any
-) -> Any:
+def converted_forward(module: nn.Module, previous: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `module.forward`. `previous` is what else had been put there, if anything."""
-    if previous is None and type(module).forward is nn.Linear.forward and len(args) == 1:
+    # A weight that mxtensor.convert has packed since multiplies by itself.
+    targets = [target for target in getattr(module, TARGETS) if _is_dense(module, target.attribute)]
+    if targets and previous is None and type(module).forward is nn.Linear.forward and len(args) == 1:
         return targets[0].linear(args[0], module.weight, module.bias)  # type: ignore[arg-type]
     mode = Interceptor(module, targets)
-    with mode:
+    with mode if targets else nullcontext():
         out = type(module).forward(module, *args, **kwargs) if previous is None else previous(*args, **kwargs)
-    if not torch.compiler.is_compiling():
-        _warn_of_missed(module, targets, mode)
+    for target in targets:
+        if target.attribute not in mode.reached:
+            _warn_of_missed(type(module).__name__, target.attribute)
     return out
 
 
-def _warn_of_missed(module: nn.Module, targets: tuple[Target, ...], mode: Interceptor) -> None:
-    for target in targets:
-        if target.attribute in mode.touched and target.attribute not in mode.reached:
-            warnings.warn(
-                f"{type(module).__name__}.{target.attribute} reached no linear, matmul, bmm or grouped_mm as a view "
-                "or a cast of itself, so it trains unquantized; exclude it, or call mxtensor.training.linear or "
-                "mxtensor.training.grouped_mm there",
-                stacklevel=2,
-            )
+@constant_when_compiled
+def _warn_of_missed(layer: str, attribute: str) -> None:
+    warnings.warn(
+        f"in this call {layer}.{attribute} reached no linear, matmul, bmm or grouped_mm as a view or a cast of "
+        "itself, so it trains unquantized; exclude it, or call mxtensor.training.linear or grouped_mm there",
+        stacklevel=2,
+    )

@@ -29,9 +29,10 @@ def constant_when_compiled(function: Any) -> Any:
 
 def check_offsets_shape(offsets: Tensor, groups: int | None = None) -> None:
     if offsets.dtype != torch.int32 or offsets.dim() != 1 or (groups is not None and offsets.shape[0] != groups):
+        each = "group" if groups is None else f"of the {groups} groups"
         raise RuntimeError(
-            f"offs must be int32 with one end offset for each {'group' if groups is None else f'of the {groups} groups'}"
-            f", but is {offsets.dtype} of shape {tuple(offsets.shape)}; use counts.cumsum(0, dtype=torch.int32)"
+            f"offs must be int32 with one end offset for each {each}, but is {offsets.dtype} of shape "
+            f"{tuple(offsets.shape)}; use counts.cumsum(0, dtype=torch.int32)"
         )
 
 

@@ -77,11 +77,12 @@ def test_every_spelling_of_a_product_with_a_square_weight(spelling):
     assert_steps_agree(step(lambda x, _: module(x), [x, module.experts], grad), [out, grad_x, grad_weight[None]])
 
 
-def test_a_weight_that_meets_no_known_product_is_warned_of():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_weight_that_meets_no_known_product_is_warned_of(compiled):
     module = Spelled(lambda x, w: torch.einsum("ti,eio->to", x, w))
     convert(module)
     with pytest.warns(UserWarning, match="Spelled.experts .* trains unquantized"):
-        module(varied(4, 40))
+        (torch.compile(module, fullgraph=True, backend="eager") if compiled else module)(varied(4, 40))
 
 
 def test_products_between_activations_stay_as_they_are():
@@ -130,6 +131,40 @@ def test_converting_again_changes_only_the_chosen_layers_and_keeps_a_foreign_for
     assert_equal(model(x), mx.training.linear(hidden, model[1].weight) * 2)
     undo(model)
     assert model[1].forward is foreign and "forward" not in vars(model[0])
+
+
+def test_undo_reaches_a_forward_that_was_wrapped_after_conversion():
+    layer, x = nn.Linear(32, 32), varied(4, 32)
+    plain = layer(x)
+    convert(layer)
+    converted, inner = layer(x), layer.forward
+    layer.forward = lambda x: inner(x) * 2
+    assert undo(layer) == ["weight"]
+    assert_equal(layer(x), plain * 2)
+    convert(layer)
+    assert_equal(layer(x), converted * 2)
+
+
+def test_a_compiled_model_follows_conversion_and_undo():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), varied(4, 32)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: model(x), fullgraph=True, backend="eager")
+    for change in (undo, convert, lambda model: convert(model, "nvfp4"), undo):
+        change(model)
+        assert_equal(compiled(x), model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["mxfp8", Recipe("nvfp4", quantization_aware=True)], ids=str)
+def test_a_whole_transformer_compiles_with_activation_checkpointing(recipe):
+    model, tokens = tiny_model("qwen3_moe", experts_implementation="grouped_mm").train(), torch.randint(128, (2, 9))
+    convert(model, recipe)
+    expected = model_step(model, lambda: model(tokens, use_cache=False).logits)
+    model.gradient_checkpointing_enable()
+    torch.compiler.reset()
+    compiled = torch.compile(model.model.layers[0], fullgraph=True, backend="aot_eager")
+    model.model.layers[0] = compiled
+    assert_steps_agree(model_step(model, lambda: model(tokens, use_cache=False).logits), expected)
 
 
 def test_what_cannot_be_converted_is_reported():
@@ -200,8 +235,9 @@ def test_quantization_aware_forward_equals_the_converted_models(kind, way, forma
     model(tokens, labels=tokens).loss.backward()
     torch.optim.SGD(model.parameters(), 0.1).step()
     trained = model(tokens).logits
-    undo(model)
-    assert relative_error(trained, model(tokens).logits) > 0.01
+    plain = copy.deepcopy(model)
+    undo(plain)
+    assert relative_error(trained, plain(tokens).logits) > 0.01
     assert set(mx.convert(model, format, activations).converted) == set(report.converted)
     assert_equal(model(tokens).logits, trained)
 

@@ -157,7 +157,7 @@ def dual_cast_kernel(
         group, tokens, position, block, is_used = matrix, row_count - first, first, first // F.block, matrix >= 0
     else:
         group, first, tokens, position, block = locate_band(groups, band, SLOTS, HEIGHT, ALIGN, F.block)
-        is_used = group < groups.count
+        is_used = group < groups.number
     rows, columns = first + tl.arange(0, HEIGHT), start + tl.arange(0, WIDTH)
     live_rows, live_columns = tl.arange(0, HEIGHT) < tokens, columns < length
     mask = live_rows[:, None] & live_columns[None, :]

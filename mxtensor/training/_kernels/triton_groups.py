@@ -13,7 +13,7 @@ from mxtensor._layouts import divide_up
 
 class Groups(NamedTuple):
     offsets: Any
-    count: Any
+    number: Any
     tokens: Any
 
 
@@ -24,15 +24,15 @@ def describe_groups(offsets: Tensor, tokens: int) -> tuple[Groups, int]:
 
 def band_count(groups: Groups, block: int, height: int) -> int:
     """Enough bands for any offsets, and to cover the room that they leave over."""
-    return divide_up(groups.tokens + (groups.count + 1) * block, height) + groups.count
+    return divide_up(groups.tokens + (groups.number + 1) * block, height) + groups.number
 
 
 @triton.jit
 def group_extents(groups: Groups, SLOTS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each group's first token and size, within the tokens whatever the offsets hold."""
     index = tl.arange(0, SLOTS)
-    begins = tl.load(groups.offsets + index - 1, (index > 0) & (index <= groups.count), other=0)
-    ends = tl.load(groups.offsets + index, index < groups.count, other=0x7FFFFFFF)
+    begins = tl.load(groups.offsets + index - 1, (index > 0) & (index <= groups.number), other=0)
+    ends = tl.load(groups.offsets + index, index < groups.number, other=0x7FFFFFFF)
     begins = tl.minimum(tl.maximum(begins, 0), groups.tokens)
     return begins, tl.minimum(tl.maximum(ends, begins), groups.tokens) - begins
 
@@ -59,11 +59,11 @@ def locate_band(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A band of HEIGHT tokens: its group, first token, tokens left in the group, and first packed value and scale.
 
-    Bands after the last group's all belong to group `groups.count`.
+    Bands after the last group's all belong to group `groups.number`.
     """
     begins, sizes = group_extents(groups, SLOTS)
     finished = tl.cumsum((sizes + (HEIGHT - 1)) // HEIGHT, 0) <= band
-    group = tl.sum((finished & (tl.arange(0, SLOTS) < groups.count)).to(tl.int32))
+    group = tl.sum((finished & (tl.arange(0, SLOTS) < groups.number)).to(tl.int32))
     done = (band - steps_before(sizes, group, HEIGHT)) * HEIGHT
     position, block = (
         steps_before(sizes, group, ALIGN) * ALIGN + done,

@@ -56,7 +56,7 @@ def expand_kernel(
     PER_BYTE: tl.constexpr = 8 // F.bits
     group, _, tokens, position, block = locate_band(groups, tl.program_id(0) % bands, SLOTS, HEIGHT, ALIGN, F.block)
     lines = (tl.program_id(0) // bands).to(tl.int64) * LINES + tl.arange(0, LINES)
-    live = (lines < tl.where(group < groups.count, line_count, 0))[:, None]
+    live = (lines < tl.where(group < groups.number, line_count, 0))[:, None]
     first, at = tl.multiple_of(position // PER_BYTE, ALIGN // PER_BYTE), tl.arange(0, HEIGHT // PER_BYTE)[None, :]
     codes = tl.load(row_addresses(packed, 0, lines) + first + at, live & (first + at < column_bytes), other=0)
     codes = codes.to(tl.int32)
@@ -152,7 +152,7 @@ def outer_product(p: OuterProduct) -> Tensor:
     tile, roomy = 128, settings.device_of(out).shared_memory >= 128 * 1024
     launch(
         outer_product_kernel,
-        groups.count * divide_up(len(a), tile) * divide_up(len(b), tile),
+        groups.number * divide_up(len(a), tile) * divide_up(len(b), tile),
         out.device,
         *(a, b, strided(p.a.global_scale), strided(p.b.global_scale), groups, out, len(a), len(b), a.shape[1]),
         *(p.align, slots, tile, 64),

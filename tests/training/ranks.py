@@ -1,0 +1,194 @@
+"""Checks that run on each of two gloo ranks. Each computes the one-process answer itself, and compares."""
+
+import copy
+import datetime
+import json
+import os
+import traceback
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+from mxtensor.training import Recipe, combine, convert, dispatch, grouped_mm, linear, local_experts
+from tests.support.numerics import assert_equal, relative_error, varied
+from tests.training.support import ends_of, leaf, step
+
+CHECKS = {}
+
+
+def check(**variants):
+    def register(function):
+        for name, arguments in (variants or {"": ()}).items():
+            CHECKS[f"{function.__name__} {name}".strip()] = function, arguments
+        return function
+
+    return register
+
+
+def main(rank, folder):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
+    os.chdir(folder)
+    outcomes = {}
+    for name, (function, arguments) in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            function(*arguments)
+            outcomes[name] = None
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            break  # The ranks may be out of step now.
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    os._exit(0)  # Closing the sockets frees a peer that still waits.
+
+
+def mesh():
+    return init_device_mesh("cpu", (2,))
+
+
+def assert_near(actual, expected, tolerance=1e-5):
+    actual = actual.full_tensor() if hasattr(actual, "full_tensor") else actual
+    assert actual.shape == expected.shape
+    assert relative_error(actual, expected) <= tolerance
+
+
+class Block(nn.Module):
+    def __init__(self, recipe="mxfp8"):
+        super().__init__()
+        self.up, self.down = nn.Linear(64, 128), nn.Linear(128, 64)
+        self.experts = nn.Parameter(varied(3, 64, 64) / 8)
+        assert len(convert(self, recipe).converted) == 3
+
+    def forward(self, x):
+        return F.grouped_mm(self.down(self.up(x).relu()), self.experts.mT, offs=ends_of([20, 0, len(x) - 20]))
+
+
+@check(packed=("mxfp8", False), recast=(Recipe(recast_weights=True), False), checkpointed=("mxfp8", True))
+def fsdp_with_mixed_precision_and_3_experts(recipe, checkpointed):
+    model, batches = Block(recipe), varied(2, 50, 64)
+    alone = copy.deepcopy(model).bfloat16()
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    fully_shard(model, mesh=mesh(), mp_policy=policy, reshard_after_forward=True)
+    x = batches[dist.get_rank()]
+    out = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+    out.sum().backward()
+    steps = [step(lambda *_, x=x: alone(x.bfloat16()), list(alone.parameters())) for x in batches]
+    assert_equal(out.detach(), steps[dist.get_rank()][0])
+    for parameter, first, second in zip(model.parameters(), steps[0][1:], steps[1][1:], strict=True):
+        assert parameter.grad.dtype == torch.float32
+        assert_near(parameter.grad, (first.float() + second.float()) / 2)
+
+
+@check()
+def distributed_checkpoint_loads_into_any_model():
+    model, restored, x = Block(), Block(), varied(50, 64)
+    fully_shard(model, mesh=mesh())
+    model(x).sum().backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    dcp.save(model.state_dict(), checkpoint_id="checkpoint")
+    dcp.load(restored.state_dict(), checkpoint_id="checkpoint")
+    assert_equal(restored(x), model(x))
+
+
+@check(
+    eager=("mxfp8", False),
+    compiled=("mxfp8", True),
+    fine_tuning=(Recipe("nvfp4", quantization_aware=True), False),
+)
+def tensor_parallel_matches_one_process(recipe, compiled):
+    model, x = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64)), leaf(2, 25, 64)
+    grad, plain = varied(2, 25, 64), model(x)
+    convert(model, recipe)
+    expected = step(lambda x, *_: model(x), [x, *model.parameters()], grad)
+    parallelize_module(model, mesh(), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    for ours, theirs in zip(step(lambda x, *_: run(x), [x, *model.parameters()], grad), expected, strict=True):
+        assert_near(ours, theirs)
+    assert relative_error(expected[0], plain) > 0.01
+
+
+@check(outputs=(Replicate(), Shard(2)), inputs=(Shard(1), Shard(1)), replicated=(Shard(0), Replicate()))
+def experts_sharded_within_match_one_process(x_placement, weight_placement):
+    operands, offsets, grad = [leaf(50, 64), leaf(3, 64, 128)], ends_of([20, 0, 30]), varied(50, 128)
+    placements = zip(operands, (x_placement, weight_placement), strict=True)
+    sharded = [distribute_tensor(each.detach(), mesh(), [place]).requires_grad_() for each, place in placements]
+    actual = step(lambda a, b: grouped_mm(a, b, offsets).full_tensor(), sharded, grad)
+    for ours, theirs in zip(actual, step(lambda a, b: grouped_mm(a, b, offsets), operands, grad), strict=True):
+        assert_near(ours, theirs)
+
+
+@check()
+def sharded_tokens_with_a_replicated_weight():
+    operands, grad = [leaf(64, 40), leaf(24, 40), leaf(24)], varied(64, 24)
+    placements = zip(operands, (Shard(0), Replicate(), Replicate()), strict=True)
+    sharded = [distribute_tensor(each.detach(), mesh(), [place]).requires_grad_() for each, place in placements]
+    actual = step(lambda *each: linear(*each).full_tensor(), sharded, grad)
+    for ours, theirs in zip(actual, step(linear, operands, grad), strict=True):
+        assert_near(ours, theirs)
+    with pytest.raises(ValueError, match="dispatch"):
+        grouped_mm(varied(8, 8), distribute_tensor(varied(2, 8, 8), mesh(), [Shard(0)]), ends_of([4, 4]))
+
+
+class LocalExperts(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.weights = nn.Parameter(distribute_tensor(weights, mesh(), [Shard(0)]))
+
+    def forward(self, x, offs):
+        return F.grouped_mm(x, self.weights.to_local(), offs=offs)
+
+
+NEAREST_NVFP4 = Recipe("nvfp4", stochastic_rounding=False)
+
+
+@check(
+    three_experts=(3, 3, (45, 30), "mxfp8", True),
+    a_rank_receives_nothing=(3, 2, (45, 30), "mxfp8", True),
+    a_rank_sends_nothing=(4, 4, (0, 30), "mxfp8", True),
+    a_rank_holds_no_expert=(1, 1, (45, 30), "mxfp8", True),
+    nvfp4=(3, 3, (45, 30), NEAREST_NVFP4, False),
+    high_precision=(3, 3, (45, 30), Recipe(high_precision="weight_gradient"), False),
+)
+def expert_parallel_matches_one_process(experts, in_use, counts, recipe, travels_packed):
+    x, weights, grad = leaf(sum(counts), 40), leaf(experts, 40, 72), varied(sum(counts), 2, 72)
+    choices = torch.randint(in_use, (sum(counts), 2))
+
+    def alone(x, weights):
+        order = choices.flatten().argsort(stable=True)
+        offsets = choices.flatten().bincount(minlength=experts).cumsum(0, dtype=torch.int32)
+        return grouped_mm(x[order // 2], weights, offsets, recipe)[order.argsort()].view(-1, 2, 72)
+
+    def parallel(x, _):
+        sent = dispatch(x, choices[mine], experts, recipe=recipe)
+        return combine(layer(sent.tokens, sent.offs), sent)
+
+    mine = slice(counts[0], None) if dist.get_rank() else slice(counts[0])
+    layer = LocalExperts(weights.detach())
+    assert convert(layer, recipe).converted
+    assert len(layer.weights.to_local()) == len(local_experts(experts))
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        out, grad_x, grad_weights = step(parallel, [x[mine], layer.weights], grad[mine])
+    expected = step(alone, [x, weights], grad)
+    assert_near(out, expected[0][mine])
+    assert_near(grad_x, expected[1][mine])
+    assert_near(grad_weights, expected[2], 1e-4)
+    row_bytes = [call.args[1].shape[1] * call.args[1].itemsize for call in spy.call_args_list]
+    assert row_bytes == ([66, 288, 99, 160] if travels_packed else [160, 288, 288, 160])
+
+
+@check()
+def one_ranks_bad_choice_raises_on_both():
+    with pytest.raises(ValueError, match="1 of the chosen experts are outside 0 to 2"):
+        dispatch(varied(2, 8), torch.tensor([0, 2 + dist.get_rank()]), 3)
