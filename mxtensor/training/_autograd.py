@@ -113,8 +113,8 @@ def _pack_as_converted(weight: Tensor, recipe: Recipe, maximum: Tensor | None) -
     format, global_scale = FORMATS[recipe.format], None
     if format.has_global_scale:
         maximum = matrix_maxima(casts.row_maxima(weight)) if maximum is None else maximum
-        global_scale = global_scale_for(maximum).expand(*weight.shape[:-1], 1)
-    return casts.pack(weight, format, format.default_rule, global_scale)
+        global_scale = global_scale_for(maximum, recipe.scale_rule).expand(*weight.shape[:-1], 1)
+    return casts.pack(weight, format, recipe.scale_rule or format.default_rule, global_scale)
 
 
 def _times_packed(

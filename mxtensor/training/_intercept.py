@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,9 +58,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.followed = [(getattr(module, target.attribute), target) for target in targets]
         self.reached: list[str] = []  # Weights that met a product.
-        if torch.compiler.is_compiling():
-            _show_grouped_mm_to_modes()
-        else:  # A DTensor's to_local() is a view of its inner tensor.
+        if not torch.compiler.is_compiling():  # A DTensor's to_local() is a view of its inner tensor.
             self.followed += [(each._local_tensor, target) for each, target in self.followed if is_sharded(each)]
 
     def target_of(self, operand: object) -> Target | None:
@@ -169,11 +167,24 @@ def converted_forward(module: nn.Module, previous: Callable[..., Any] | None, /,
     """Stands in for `module.forward`. `previous` is what else had been put there, if anything."""
     # A weight that mxtensor.convert has packed since multiplies by itself.
     targets = [target for target in getattr(module, TARGETS) if _is_dense(module, target.attribute)]
-    if targets and previous is None and type(module).forward is nn.Linear.forward and len(args) == 1:
+    forward = partial(type(module).forward, module) if previous is None else previous
+    if not targets:
+        return forward(*args, **kwargs)
+    if previous is None and type(module).forward is nn.Linear.forward and len(args) == 1:
         return targets[0].linear(args[0], module.weight, module.bias)  # type: ignore[arg-type]
+    if not torch.compiler.is_compiling():
+        return _intercepted(module, targets, forward, args, kwargs)
+    # Inside a checkpoint, the compiler takes entering a mode for a side effect, though leaving it undoes that.
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing_modes
+
+    _show_grouped_mm_to_modes()
+    return allowing_modes(_intercepted, module, targets, forward, args, kwargs)
+
+
+def _intercepted(module: nn.Module, targets: list[Target], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     mode = Interceptor(module, targets)
-    with mode if targets else nullcontext():
-        out = type(module).forward(module, *args, **kwargs) if previous is None else previous(*args, **kwargs)
+    with mode:
+        out = forward(*args, **kwargs)
     for target in targets:
         if target.attribute not in mode.reached:
             _warn_of_missed(type(module).__name__, target.attribute)

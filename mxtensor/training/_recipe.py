@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, fields
 
 from mxtensor._formats import FORMATS, Format
+from mxtensor._inference.convert import streaming_rule
 
 TRAINING_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
 TRAINING_RULES = ("floor", "rceil", "even", "ceil")
@@ -30,6 +31,7 @@ class Recipe:
         format: Of weights and activations.
         gradient_format: Of gradients; `format` by default.
         scale_rule: The format's own by default. Stochastic rounding always takes "rceil", since clipping is a bias.
+            With `quantization_aware` it is the weights', by default that of `mxtensor.convert`'s default method.
         high_precision: The products to leave unquantized: "output", "input_gradient", "weight_gradient".
         square_blocks: Weights share a scale over squares, so that forward and backward see the same values.
         hadamard: Mix each 16 tokens by a random Hadamard transform in the weight gradient.
@@ -58,11 +60,18 @@ class Recipe:
             object.__setattr__(self, name, value)
 
     def _settle_fine_tuning(self) -> dict[str, object]:
-        for name in ("gradient_format", "scale_rule", "high_precision", *FOUR_BIT_MEASURES):
+        for name in ("gradient_format", "high_precision", *FOUR_BIT_MEASURES):
             if getattr(self, name):
                 raise ValueError(f"quantization_aware follows mxtensor.convert, which has no {name}; leave it out")
         activations = None if self.activations is None else Format.named(self.activations).name
-        return {"format": Format.named(self.format).name, "activations": activations}
+        format = Format.named(self.format)
+        rule = str(self.scale_rule or streaming_rule(format, None) or format.default_rule).lower()
+        if rule not in ("search", format.default_rule):
+            raise ValueError(
+                f"mxtensor.convert packs {format} by the scale rule 'search', or by {format.default_rule!r} under "
+                f"method='rtn'; choose one of those, not {self.scale_rule!r}"
+            )
+        return {"format": format.name, "activations": activations, "scale_rule": rule}
 
     def _settle_training(self) -> dict[str, object]:
         if self.activations is not None:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
 from mxtensor.training import Recipe, convert, undo
@@ -156,15 +157,43 @@ def test_a_compiled_model_follows_conversion_and_undo():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["mxfp8", Recipe("nvfp4", quantization_aware=True)], ids=str)
-def test_a_whole_transformer_compiles_with_activation_checkpointing(recipe):
-    model, tokens = tiny_model("qwen3_moe", experts_implementation="grouped_mm").train(), torch.randint(128, (2, 9))
+def test_a_whole_transformer_compiles(recipe):
+    model, tokens = tiny_model("qwen3_moe", experts_implementation="grouped_mm"), torch.randint(128, (2, 9))
     convert(model, recipe)
-    expected = model_step(model, lambda: model(tokens, use_cache=False).logits)
-    model.gradient_checkpointing_enable()
     torch.compiler.reset()
-    compiled = torch.compile(model.model.layers[0], fullgraph=True, backend="aot_eager")
-    model.model.layers[0] = compiled
-    assert_steps_agree(model_step(model, lambda: model(tokens, use_cache=False).logits), expected)
+    runs = model, torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_steps_agree(*(model_step(model, lambda run=run: run(tokens, use_cache=False).logits) for run in runs))
+
+
+def test_activation_checkpointing_compiles():
+    model, arguments = Mine(), (varied(50, 64), ends_of([20, 0, 30]))
+    convert(model)
+    torch.compiler.reset()
+    run = torch.compile(
+        lambda *each: checkpoint(model, *each, use_reentrant=False), fullgraph=True, backend="aot_eager"
+    )
+    assert_steps_agree(model_step(model, run, *arguments), model_step(model, model, *arguments))
+
+
+def test_a_graph_break_inside_a_converted_forward_loses_no_product():
+    def spelling(x, experts):
+        weight = experts.mT
+        torch._dynamo.graph_break()
+        return F.grouped_mm(x, weight.contiguous(), offs=ALL)
+
+    module, x = Spelled(spelling), varied(48, 40)
+    convert(module)
+    torch.compiler.reset()
+    assert_equal(torch.compile(module, backend="eager")(x), mx.training.grouped_mm(x, module.experts.mT, ALL))
+
+
+def test_fine_tuning_can_follow_the_rtn_method():
+    model, x = nn.ModuleDict({"q_proj": nn.Linear(32, 8), "k_proj": nn.Linear(32, 8)}), varied(4, 32)
+    model.k_proj.weight.data *= 5
+    convert(model, Recipe("nvfp4", quantization_aware=True, scale_rule="even"))
+    trained = model.q_proj(x)
+    mx.convert(model, "nvfp4", method="rtn")
+    assert_equal(model.q_proj(x), trained)
 
 
 def test_what_cannot_be_converted_is_reported():

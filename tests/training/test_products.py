@@ -149,7 +149,7 @@ def test_a_loud_expert_changes_nothing_for_its_neighbour(recipe):
     assert_equal(*results)
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", Recipe("mxfp8", quantization_aware=True)], ids=str)
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
 def test_a_non_finite_gradient_stays_non_finite(backend, recipe, value):
     a, b, grad = (each.to(backend.device) for each in grouped_operands("2x3", 30, 2))
@@ -218,7 +218,7 @@ def test_stochastic_rounding_follows_torchs_generator():
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_quantization_aware_gradients_pass_straight_through(grouped):
-    recipe = Recipe("mxfp6_e2m3", quantization_aware=True, activations="mxfp8")
+    recipe = Recipe("mxfp6_e2m3", quantization_aware=True, scale_rule="even", activations="mxfp8")
     x, weight, grad = leaf(50, 40), leaf(24, 40), varied(50, 24)
 
     def function(x, weight):
@@ -325,6 +325,7 @@ def test_compiled_equals_eager_for_any_token_count(recipe):
         (lambda: Recipe("nvfp4", gradient_format="mxfp8"), ValueError, "block sizes"),
         (lambda: Recipe(high_precision="wgrad"), ValueError, "unknown product"),
         (lambda: Recipe(scale_rule="search"), ValueError, "no scale rule"),
+        (lambda: Recipe(quantization_aware=True, scale_rule="floor"), ValueError, "method='rtn'"),
         (lambda: Recipe(activations="mxfp8"), ValueError, "needs quantization_aware"),
         (lambda: Recipe(quantization_aware=True, hadamard=True), ValueError, "no hadamard"),
     ],

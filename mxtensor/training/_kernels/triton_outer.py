@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mxtensor._backends.triton import settings
-from mxtensor._backends.triton.elements import codec, decode, decode_scale, narrow, widen
+from mxtensor._backends.triton.decoding import dot
+from mxtensor._backends.triton.elements import codec, decode, decode_scale, narrow
 from mxtensor._backends.triton.launch import INTERPRETED, launch
 from mxtensor._backends.triton.tiles import (
     PackedRows,
@@ -80,9 +81,7 @@ def add_products(
     at = start + tl.arange(0, DEPTH)
     left = tl.load(a[:, None] + at[None, :], (at < depth)[None, :], other=0.0)
     right = tl.load(b[None, :] + at[:, None], (at < depth)[:, None], other=0.0)
-    if INTERPRETED:
-        left, right = widen(left), widen(right)
-    return tl.dot(left, right, sums)
+    return dot(left, right, sums)
 
 
 @triton.jit
