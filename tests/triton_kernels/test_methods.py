@@ -14,7 +14,7 @@ from mxtensor._backends.triton.settings import Tiling
 from mxtensor._formats import FORMATS, MXFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, pack_codes, unpack_codes
 from tests.support.gpu import posing_as
-from tests.support.numerics import DTYPES, assert_equal, assert_product, relative_error, varied
+from tests.support.numerics import DTYPES, assert_equal, assert_product, reference_quantize, relative_error, varied
 from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, expected, on_card, packed, run
 from tests.triton_kernels.test_compilation import Case
 
@@ -58,7 +58,6 @@ def check(arch, method, p, setting=None):
     with on_card(arch, setting):
         out = run(PRODUCTS[method], p)
     assert out.dtype == p.out_dtype and out.is_contiguous()
-    # One rounding to 16 bits is within the bound for any number of results.
     assert_product(out, expected(p))
 
 
@@ -100,24 +99,34 @@ def test_panels(strategy, data):
         check(None, "panels", data.draw(strategy))
 
 
+@pytest.mark.parametrize("across", [False, True])
+@pytest.mark.parametrize("method", ["decoded", "panels"])
+def test_an_empty_sum_leaves_the_bias(method, across):
+    format = "mxfp4" if method == "panels" and across else "nvfp4"
+    b, bias = reference_quantize(varied(0, 5) if across else varied(5, 0), format)._packed, varied(5, dtype=BF16)
+    with on_card():
+        out = run(PRODUCTS[method], Product(varied(3, 0, dtype=BF16), b, BF16, bias, across=across))
+    assert_equal(out, bias.expand(3, 5))
+
+
 def test_panels_stay_within_their_scratch():
     p = Case("mxfp4", 4096, size=28672).product()
     widths = [panel.columns for _, panel in panels.column_panels(p, 2 * 28672)]
     assert sum(widths) == 28672 and max(widths) * 2 * 28672 <= panels.SCRATCH_BYTES
 
 
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_code_reaches_the_tensor_cores_exactly(format):
+def test_every_code_reaches_the_tensor_cores_exactly(format, arch):
     format = FORMATS[format]
     codes = torch.arange(256).remainder(2**format.element.bits).to(torch.uint8).repeat(3)
     scales = [1, 0x7E, 0xC3] if format.has_global_scale else [20, 127, 235]
     scale = torch.tensor(scales, dtype=torch.uint8).repeat_interleave(256)[:, None]
     block = torch.nn.functional.pad(codes[:, None], (0, format.block - 1))
-    block[1::2] = block[1::2].roll(1, 1)  # Both halves of a pair are used.
     global_scale = torch.ones(len(codes), 1) if format.has_global_scale else None
-    b = Packed(pack_codes(block, format.element.bits), scale, global_scale, format, format.block)
-    for b in b, b._replace(data=pack_codes(block.roll(1, 1), format.element.bits)):  # noqa: B020
-        with on_card():
+    for place in (0, 1):  # Each half of a pair.
+        b = Packed(pack_codes(block.roll(place, 1), format.element.bits), scale, global_scale, format, format.block)
+        with on_card(arch, Tiling(16, 256, 128, 4, 1)):
             out = run("triton.product", Product(torch.ones(1, format.block, dtype=BF16), b, torch.float32))
         assert_equal(out[0], reference.dequantize(b, torch.float32).sum(1))
 

@@ -38,15 +38,14 @@ def _nibble_bits(both: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _multiply_pairs(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    # sm_80 has no mul.bf16x2. Adding -0 changes nothing.
-    return tl.inline_asm_elementwise(
-        "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }",
-        "=r,r,r",
-        [left, right],
-        dtype=tl.int32,
-        is_pure=True,
-        pack=1,
-    )
+    if INTERPRETED:
+        low, high = from_bits(left << 16) * from_bits(right << 16), from_bits(left & UPPER) * from_bits(right & UPPER)
+        products = ((bits_of(low) >> 16) & 0xFFFF) | (bits_of(high) & UPPER)
+    else:
+        # sm_80 has no mul.bf16x2. Adding -0 changes nothing.
+        MULTIPLY: tl.constexpr = "{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z; }"
+        products = tl.inline_asm_elementwise(MULTIPLY, "=r,r,r", [left, right], tl.int32, is_pure=True, pack=1)
+    return products
 
 
 @triton.jit
@@ -55,7 +54,7 @@ def _scaled(bits: tl.tensor, scales: tl.tensor, F: tl.constexpr, PTX: tl.constex
     REBIAS: tl.constexpr = 126 + F.min_exponent
     if F.has_global_scale:  # These scales are small enough to carry the rebiasing factor.
         scales *= 2.0**REBIAS / HEADROOM
-    if PTX and not INTERPRETED:
+    if PTX:
         if not F.has_global_scale:
             bits = _multiply_pairs(bits, tl.full(bits.shape, ((127 + REBIAS) << 7) * BOTH, tl.int32))
         upper = bits_of(scales).to(tl.uint32) >> 16

@@ -101,7 +101,7 @@ def product(p: Product) -> Tensor:
     a, row_scale = casts.dense_operand(p)
     (rows, depth), problem = a.shape, settings.problem_of(p)
     column_scale, depth_scale = p.b.global_scale, None
-    if p.across and column_scale is not None and column_scale.stride(-2) != 0:
+    if p.across and column_scale is not None and (column_scale.stride(-2) != 0 or depth == 0):
         # It varies along the sum, so it goes on the other operand.
         column_scale, depth_scale = None, column_scale
     tiling = settings.tiling(DECODED, problem)

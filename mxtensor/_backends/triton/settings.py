@@ -177,7 +177,7 @@ def cast_tile(operation: str, device: Device, rows: int, length: int, transposed
         return CastTile(64, 128)
     if operation == "row_maxima":
         return CastTile(1, 2048) if length > 512 else CastTile(16, 128)
-    return CastTile(1, 1024) if rows < 16 else CastTile(32, 128)
+    return CastTile(1, 1024, 2) if rows < 16 else CastTile(32, 128)
 
 
 def _neighbours(base: Tiling, problem: Problem) -> list[Tiling]:
