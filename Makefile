@@ -5,7 +5,7 @@ VENV := .venv
 TORCH ?= torch
 BUILD_CORE = cmake -S . -B build/core >/dev/null && cmake --build build/core -j 4 && cmake --install build/core --prefix .
 
-.PHONY: demo test test-all lint benchmark core
+.PHONY: demo test test-all lint benchmark gpu core
 
 ifndef PYTHON
 PYTHON := $(VENV)/bin/python
@@ -31,6 +31,9 @@ lint: $(DEV_SETUP)
 
 benchmark: $(DEV_SETUP) core
 	$(PYTHON) -m benchmarks.cpu
+
+gpu: $(DEV_SETUP) core
+	$(PYTHON) -m benchmarks.gpu
 
 # The checkout runs from a core built beside its sources, which is rebuilt when they change.
 core: | $(DEMO_SETUP)

@@ -1,5 +1,6 @@
 """Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8 and NVFP4."""
 
+import typing
 from importlib import import_module as _import_module
 
 from mxtensor._backends.selection import use_backends
@@ -8,9 +9,25 @@ from mxtensor._inference.convert import convert
 from mxtensor._tensor import MXTensor, NVFP4Tensor, explain, quantize
 from mxtensor._tensor.pickling import _unpickle as _unpickle
 
+if typing.TYPE_CHECKING:
+    from mxtensor import training
+    from mxtensor._checkpoint import load, quantize_checkpoint, save
+
 __version__ = "0.1.0"
 
-__all__ = ["Format", "MXTensor", "NVFP4Tensor", "convert", "explain", "quantize", "use_backends"]
+__all__ = [
+    "Format",
+    "MXTensor",
+    "NVFP4Tensor",
+    "convert",
+    "explain",
+    "load",
+    "quantize",
+    "quantize_checkpoint",
+    "save",
+    "training",
+    "use_backends",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -183,13 +183,9 @@ def run_directly(x: Tensor, p: Product) -> Tensor:
 
 
 def is_observed() -> bool:
-    """Whether a mode, transform, tracer or profiler needs to see operators go through the dispatcher."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
-    )
+    """Whether a mode, tracer or profiler needs to see operators go through the dispatcher."""
+    has_mode = torch._C._len_torch_dispatch_stack() > 0
+    return has_mode or torch._C._is_tracing() or torch.autograd.profiler._is_profiler_enabled
 
 
 def _product_fake(*arguments: Any) -> Tensor:

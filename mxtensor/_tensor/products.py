@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from mxtensor._backends.interface import Product
 from mxtensor._backends.selection import Explanation, explain_problem
@@ -251,7 +252,9 @@ def _run_directly(
     """
     if type(x) not in PLAIN_TYPES or (bias is not None and (type(bias) not in PLAIN_TYPES or bias.dim() != 1)):
         return NotImplemented
-    if not isinstance(weight, BlockScaledTensor):
+    # torch's own products have the rules for vmap and for forward-mode derivatives.
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if transformed or not isinstance(weight, BlockScaledTensor):
         return NotImplemented
     axis, dimensions, tracking = weight._spec.axis, 2 if offsets is None else 3, torch.is_grad_enabled()
     if weight.dim() != dimensions or axis < dimensions - 2 or (tracking and weight.requires_grad) or x.is_nested:

@@ -189,7 +189,7 @@ def test_moves_keep_it_packed_and_make_copies(format):
     assert F.linear(torch.empty(3, 64, device="meta"), meta).shape == (3, 4)
 
 
-@pytest.mark.parametrize("real", [False, True])
+@pytest.mark.parametrize("real", [False, True], ids=["stand-in", "cuda"])
 def test_pinning_pins_every_part(real, monkeypatch):
     if real and not torch.cuda.is_available():
         pytest.skip("pinned memory needs a GPU")
@@ -211,6 +211,8 @@ def test_modules_move_copy_save_and_load(format):
     assert isinstance(twin.weight, nn.Parameter) and is_packed(twin.weight)
     assert_equal(twin(x), expected)
     assert twin.half()(x.half()).dtype == torch.float16 and is_packed(twin.weight)
+
+    assert_equal(twin.double().weight, layer.weight.dequantize().double())
 
     file = io.BytesIO()
     torch.save(layer.state_dict(), file)

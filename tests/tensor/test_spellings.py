@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 import mxtensor as mx
 from mxtensor._tensor import with_activations
@@ -182,7 +183,15 @@ def test_bad_offsets_are_named(offsets, message):
         torch._grouped_mm(x.flatten(0, 1), w.mT, offsets)
 
 
-def test_vmap_sees_the_operator():
+def test_function_transforms_and_forward_mode():
     x, w, _ = operands("mxfp4")
-    weight = w[0]
-    assert_product(torch.vmap(lambda row: F.linear(row, weight))(x), exact(x) @ exact(weight).T)
+    weight, dense = w[0], exact(w[0])
+
+    def layer(rows):
+        return F.linear(rows, weight)
+
+    assert_product(torch.vmap(layer)(x), exact(x) @ dense.T)
+    assert_product(torch.func.grad(lambda rows: layer(rows).sum())(x), dense.sum(0).expand(3, 4, 64))
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, 2 * x))).tangent
+    assert_product(tangent, 2 * exact(x) @ dense.T)
