@@ -100,10 +100,11 @@ def product_kernel(
 def product(p: Product) -> Tensor:
     a, row_scale = casts.dense_operand(p)
     (rows, depth), problem = a.shape, settings.problem_of(p)
-    column_scale, depth_scale = p.b.global_scale, None
-    if p.across and column_scale is not None and (column_scale.stride(-2) != 0 or depth == 0):
-        # It varies along the sum, so it goes on the other operand.
-        column_scale, depth_scale = None, column_scale
+    column_scale, depth_scale, terms = p.b.global_scale, None, TERMS[a.dtype]
+    if p.across and column_scale is not None:
+        # Each row's global scale lies along the sum, so it goes on the other operand, in float32.
+        # Sixteen bits of that are plenty for a 16-bit result.
+        column_scale, depth_scale, terms = None, column_scale, max(TERMS[p.out_dtype], 2)
     tiling = settings.tiling(DECODED, problem)
     out = a.new_empty((rows, p.columns), dtype=p.out_dtype)
     run_tiles(
@@ -113,7 +114,7 @@ def product(p: Product) -> Tensor:
         F=codec(p.b.format),
         SWIZZLED=p.b.layout == SWIZZLED,
         ACROSS=p.across,
-        TERMS=TERMS[a.dtype if depth_scale is None else torch.float32],
+        TERMS=terms,
         BY_LANE=settings.uses_mma_sync(problem.device, tiling) and tiling.depth >= 128 and not p.across,
         PTX=problem.device.capability > 0,
     )

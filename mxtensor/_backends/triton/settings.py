@@ -142,7 +142,8 @@ def _adapted(base: Tiling, problem: Problem) -> Tiling:
         return base
     wide_rows = problem.a_format is None and problem.dtype != torch.bfloat16
     if problem.across or problem.format.element.bits == 6 or (wide_rows and base.rows > 16):
-        return Tiling(min(max(base.rows, 16), 64), 64, 64, 4, 2)
+        may_be_split = wide_rows or (problem.across and problem.format.has_global_scale)
+        return Tiling(min(max(base.rows, 16), 64), 64, 32 if may_be_split and base.rows > 32 else 64, 4, 2)
     if wide_rows or problem.format.element.bits == 8:
         return base._replace(depth=max(base.depth // 2, 64))
     return base
