@@ -236,7 +236,8 @@ def parse_options() -> tuple[argparse.Namespace, Tensor, Tensor]:
         parser.error(f"cannot read {error.filename}: {error.strerror}")
     if min(map(len, parts)) <= options.context:
         parser.error(f"training and validation each need over {options.context} bytes; lower --context or add text")
-    return options, *(torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts)
+    training, held_out = (torch.frombuffer(bytearray(part), dtype=torch.uint8) for part in parts)
+    return options, training, held_out
 
 
 def main() -> None:

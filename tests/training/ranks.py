@@ -82,7 +82,8 @@ def fsdp_with_mixed_precision_and_3_experts(recipe, checkpointed):
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     fully_shard(model, mesh=mesh(), mp_policy=policy, reshard_after_forward=True)
     x = batches[dist.get_rank()]
-    out = checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)
+    # When it recomputes, torch 2.11's FSDP does not cast inputs.
+    out = checkpoint(model, x.bfloat16(), use_reentrant=False) if checkpointed else model(x)
     out.sum().backward()
     steps = [step(lambda *_, x=x: alone(x.bfloat16()), list(alone.parameters())) for x in batches]
     assert_equal(out.detach(), steps[dist.get_rank()][0])

@@ -110,7 +110,8 @@ def dual_cast(cast: DualCast) -> Parts:
     x, rows = cast.x, cast.x.shape[-2]
     if x.numel() == 0:
         return outputs
-    for group, index in enumerate(range(len(x)) if x.dim() == 3 else [...]):
+    for group in range(len(x) if x.dim() == 3 else 1):
+        index = group if x.dim() == 3 else slice(None)
         if cast.by_row:
             global_scale = None if cast.row_global is None else cast.row_global[index]
             row_data[index], row_scale[index] = _pack_rows(cast, x[index], group * rows, global_scale)
