@@ -74,7 +74,15 @@ class Quantization:
         form = Form(form.shape, form.dtype, job.format, axis, job.activations, False, rule)
         self.entries[name] = Entry(form, partial(self._quantize, name), entry.stored)
         if job.format.has_global_scale:
-            self._groups.setdefault(fused_group(name), []).append(name)
+            self._groups.setdefault(self._group(name), []).append(name)
+
+    def _group(self, name: str) -> str:
+        """A key that fused layers share. The model's names tell them best, except for its stacked experts."""
+        place = self.names.place(name)
+        assert place is not None
+        if place.slab is not None:
+            return f"{fused_group(place.name)}[{place.slab.expert}]"
+        return fused_group(name if place.converter else place.name)
 
     def _skip_reason(self, name: str, form: Form, job: Job | None, axis: int | None) -> str | None:
         weight = self.names.weight(name)
@@ -116,7 +124,7 @@ class Quantization:
         form = self.entries[name].form
         q: Any = form.blank()
         if q._global_scale is not None:
-            q._global_scale.copy_(self._global_scale(fused_group(name)))
+            q._global_scale.copy_(self._global_scale(self._group(name)))
         meter = ErrorMeter(form.values)
         for rows, piece in self._pieces(name):
             global_scale = None if q._global_scale is None else q._global_scale[rows]

@@ -30,7 +30,7 @@ MODELS = {
     "granitemoe": {**ROUTED, "num_local_experts": 3},
     "gpt_oss": {**ROUTED, "num_local_experts": 3, "intermediate_size": 64},  # Square, so shapes hide no mistake.
 }
-TOKENS = torch.arange(3, 27).view(2, 12)
+TOKENS = torch.arange(128).view(2, 64)
 
 
 def dense_model(kind, dtype=torch.bfloat16):
