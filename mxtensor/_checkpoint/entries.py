@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._formats import Format
+from mxtensor._formats import E4M3, Format
 from mxtensor._layouts import CANONICAL, empty_parts
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts, Spec
@@ -112,9 +112,19 @@ def with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def check_finite(name: str, q: BlockScaledTensor) -> None:
-    if q._scale.numel() and int(q._scale.max()) >= q.format.scale.nan_code:
-        if q._scale.view(q.format.scale.dtype).float().isnan().any():
-            raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
+    element, scale = q.format.element, q.format.scale
+    if q.numel() == 0:
+        return
+    bad_scales = (
+        _has_code_above(q._scale, E4M3.max_code) if q.format.has_global_scale else q._scale.max() == scale.nan_code
+    )
+    if bad_scales or (element.dtype.is_floating_point and _has_code_above(q._data, element.max_code)):
+        raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
+
+
+def _has_code_above(codes: Tensor, magnitude: int) -> bool:
+    """Of either sign, without a copy."""
+    return bool(codes.view(torch.int8).max() > magnitude or codes.max() > 0x80 | magnitude)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -20,7 +20,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 USUAL_NAMES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 WEIGHT_SUFFIXES = tuple(".safetensors .bin .pt .pth .ckpt .gguf .onnx .onnx_data .h5 .msgpack .ot .tflite".split())
-QUANTIZATION_FILES = (CONFIG, "hf_quant_config.json", "recipe.yaml")  # These describe the old weights.
+EXPORT_FOLDERS = ("original/*", "onnx/*", "openvino/*", "coreml/*", "runs/*")  # Common on the Hub, and never needed.
+QUANTIZATION_FILES = (CONFIG, "hf_quant_config.json")  # These describe the old weights.
 
 
 def locate(location: Location) -> Path:
@@ -36,7 +37,11 @@ def locate(location: Location) -> Path:
 
 def _download(name: str) -> Path:
     hub = require("huggingface_hub", "transformers")
-    other_weights = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES[1:]] + ["*/*.safetensors", "consolidated*"]
+    other_weights = [f"*{suffix}" for suffix in WEIGHT_SUFFIXES[1:]] + [
+        "*/*.safetensors",
+        "consolidated*",
+        *EXPORT_FOLDERS,
+    ]
     try:
         folder = Path(hub.snapshot_download(name, ignore_patterns=other_weights))
         if not any(folder.glob("*.safetensors")):

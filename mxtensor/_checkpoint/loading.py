@@ -71,7 +71,7 @@ def load_model(
     except UnknownModel as error:
         raise ValueError(f"{error}; build the model yourself, and call mxtensor.load(path, model=model)") from None
     names = ModelMap(model)
-    tensors = _read_tensors(source, names, dtype, device)
+    tensors = _read_tensors(source, names, None if is_new else dtype, device)
     # Nothing has changed so far, so a faulty checkpoint leaves the caller's model as it was.
     frozen = {name for name, tensor in tensors.items() if isinstance(tensor, BlockScaledTensor)}
     model.load_state_dict(tensors, strict=False, assign=True)
@@ -140,7 +140,7 @@ def _read_tensors(source: Checkpoint, names: ModelMap, dtype: torch.dtype | None
     for loader in loaders(entries, names, source.notes).values():
         for name, tensor in loader.read().items():
             wanted = names.tensors[name]
-            own = dtype if dtype and wanted.is_floating_point() and not is_transformers_model(model) else wanted.dtype
+            own = dtype if dtype and wanted.is_floating_point() else wanted.dtype
             own = next((kept for pattern, kept in precise.items() if re.search(pattern.replace("*", ".*"), name)), own)
             tensor = fitted(name, tensor, wanted, own, device or ("cpu" if wanted.is_meta else wanted.device))
             tensors[name] = nn.Parameter(tensor, wanted.requires_grad) if isinstance(wanted, nn.Parameter) else tensor

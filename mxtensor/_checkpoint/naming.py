@@ -83,6 +83,10 @@ class ModelMap:
         place = self.place(name)
         return place and self.weights.get(place.name)
 
+    def is_foreign(self, name: str) -> bool:
+        """Whether transformers' own loader would find no place for a tensor."""
+        return self._loading is not None and self._renamed(name) is None
+
     def _renamed(self, name: str) -> Place | None:
         if self._loading is None:
             return Place(name) if name in self.tensors else None

@@ -74,11 +74,11 @@ def quantize_checkpoint(
 
 
 def _plan(checkpoint: Checkpoint, request: Request, layout: Layout) -> Quantization:
-    names, only_stacks = ModelMap(skeleton_or_guess(checkpoint)), isinstance(layout, GptOss)
+    names = ModelMap(skeleton_or_guess(checkpoint))
     entries = source_entries(checkpoint, names)
-    if only_stacks:
+    if isinstance(layout, GptOss):
         entries = join_experts(entries, names, checkpoint.notes)
-    work = Quantization(entries, names, request, only_stacks)
+    work = Quantization(entries, names, request, layout)
     if not any(entry.form.format for entry in work.entries.values()):
         reasons = "; ".join(f"{name}: {reason}" for name, reason in list(work.skipped.items())[:2])
         raise ValueError(f"no weight of {checkpoint.path} would be packed ({reasons or 'it has no matrices'})")

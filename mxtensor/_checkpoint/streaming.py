@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mxtensor._backends.reference import global_scale_for
 from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite
+from mxtensor._checkpoint.layouts.base import Layout
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._inference.choice import Filter, Formats
@@ -39,15 +40,13 @@ class Request(NamedTuple):
 class Quantization:
     """Decides what becomes of each entry. `errors` fills as the new ones are read."""
 
-    def __init__(
-        self, entries: Mapping[str, Entry], names: ModelMap, request: Request, only_experts: bool = False
-    ) -> None:
+    def __init__(self, entries: Mapping[str, Entry], names: ModelMap, request: Request, layout: Layout) -> None:
         self.sources, self.entries = entries, dict(entries)
         self.skipped: dict[str, str] = {}
         self.errors: dict[str, float] = {}
         self._groups: dict[str, list[str]] = {}
         self._global_scale = cache(self._measure_group)
-        self.names, self.request, self._only_experts = names, request, only_experts
+        self.names, self.request, self._layout = names, request, layout
         self._was_packed = any(entry.form.format for entry in entries.values())
         jobs, self._reasons = plan(names.model, *request[:4]) if request.format is not None else ([], {})
         self._jobs = {job.weight.name: job for job in jobs}
@@ -90,8 +89,8 @@ class Quantization:
             return "not one of the model's weights"
         if job is None:
             return self._reasons.get(weight.name, "dense in the source")
-        if self._only_experts and not self.names.holds_experts(weight.name):
-            return "this layout packs only experts"
+        if reason := self._layout.leaves_dense(name, self.names.holds_experts(weight.name)):
+            return reason
         if self._was_packed and form.format is None and self.request.include is None:
             return "left dense by the source; name it in include to convert it"
         if form.dtype not in FLOAT_DTYPES:

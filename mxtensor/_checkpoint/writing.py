@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from mxtensor._checkpoint.experts import split_experts
 from mxtensor._checkpoint.folders import CONFIG, INDEX, WEIGHTS, copy_side_file
 from mxtensor._checkpoint.layouts.base import OWN_LAYOUT, Layout, Modules, Recipe
 from mxtensor._checkpoint.naming import ModelMap
+from mxtensor._checkpoint.skeleton import is_transformers_model
 from mxtensor._checkpoint.staging import Stage, staged
 from mxtensor._inference.weights import FUSED_LAYERS, fused_group
 from mxtensor._tensor import BlockScaledTensor
@@ -79,6 +81,7 @@ def plan_output(
         config["quantization_config"] = layout.describe(modules)
         output.documents |= layout.extra_files(modules)
         output.notes += layout.remarks(modules) + (_broken_groups(output) if layout.splits_experts else [])
+        output.notes += _unreadable(output, names, modules) if layout.name == "compressed-tensors" else []
     if config:
         output.documents[CONFIG] = config
     return output
@@ -129,7 +132,9 @@ def _modules(output: Output, names: ModelMap) -> Modules:
             own += [place.name.replace(first, other) for other in others]
         layers = [n.removesuffix(".weight") for n in dict.fromkeys([name, *own]) if n.endswith(".weight")]
         if form.format:
-            kept = [layer for layer in layers if not _is_alias(layer, place, weight)]
+            # A tied layer only borrows the weight, and has no parts of its own.
+            tied = {use.layer for use in weight.uses if use.name != place.name} if weight and place else set()
+            kept = [layer for layer in layers if layer not in tied]
             modules.packed.setdefault(Recipe(form.format, form.activations), []).extend(kept or [name])
             modules.dense.extend(layer for layer in layers if layer not in kept)
             if weight and not is_experts and not isinstance(weight.uses[0].module, nn.Linear):
@@ -142,12 +147,15 @@ def _modules(output: Output, names: ModelMap) -> Modules:
     return modules._replace(dense=[layer for layer in dict.fromkeys(modules.dense) if layer not in packed])
 
 
-def _is_alias(layer: str, place: Any, weight: Any) -> bool:
-    """Whether a layer only borrows, through a tie, the weight that is stored for `place`."""
-    return weight is not None and any(use.layer == layer and use.name != place.name for use in weight.uses)
+def _unreadable(output: Output, names: ModelMap, modules: Modules) -> list[str]:
+    split = (name for name, origin in output.origins.items() if name != origin and names.is_foreign(name))
+    example = next(chain(modules.unusual, split), None)
+    if example is None or not is_transformers_model(names.model):
+        return []
+    return [f"transformers' own loader cannot read packed layers such as {example}; load them with mxtensor.load"]
 
 
-def _fused_members(names: Any) -> list[list[str]]:
+def _fused_members(names: Iterable[str]) -> list[list[str]]:
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(fused_group(name), []).append(name)
@@ -160,7 +168,7 @@ def _broken_groups(output: Output) -> list[str]:
     return [
         f"servers run {' and '.join(members)} as one layer, and will refuse them since they are not packed alike"
         for members in _fused_members(fusable)
-        if len({output.entries[name].form[2:5:2] for name in members}) > 1
+        if len({output.entries[name].form.recipe for name in members}) > 1
     ]
 
 

@@ -119,7 +119,7 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         names = ModelMap(model)
         entries = checkpoint.entries
         if not self.pre_quantized:
-            entries = Quantization(entries, names, self._request()).entries
+            entries = Quantization(entries, names, self._request(), Native()).entries
         self._loaders = {
             name: loader
             for name, loader in loaders(entries, names, checkpoint.notes).items()

@@ -33,6 +33,7 @@ def originals(source, tmp_path_factory):
     root = tmp_path_factory.mktemp("packed")
     mx.quantize_checkpoint(source("llama"), root / "sharded", "nvfp4", shard_size="20kB")
     mx.quantize_checkpoint(source("mixtral"), root / "experts", "mxfp4")
+    mx.quantize_checkpoint(source("llama"), root / "mxfp8", "mxfp8")
     for layout in ("compressed-tensors", "modelopt", "mxtensor"):
         mx.quantize_checkpoint(source("llama"), root / layout, "nvfp4", layout)
     return root
@@ -110,6 +111,7 @@ FAULTS = [
         tensor(f"{UP}.weight_scale", lambda t: t.float().fill_(torch.nan).to(t.dtype)),
         f"{UP}.weight in .* NaN",
     ),
+    ("mxfp8", tensor(f"{UP}.weight", lambda t: t.float().fill_(-torch.nan).to(t.dtype)), f"{UP}.weight in .* NaN"),
     ("mxtensor", newer_header, "version 2 .* upgrade mxtensor"),
     ("mxtensor", scheme(version=2), "version 2 .* upgrade mxtensor"),
     ("mxtensor", tensor(f"{UP}.weight.block_scale", lambda t: t[:, 1:]), f"{UP}.weight.block_scale in"),

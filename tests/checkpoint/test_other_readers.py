@@ -42,7 +42,8 @@ def assert_weights_agree(ours, theirs, count):
 
 
 @pytest.mark.parametrize(
-    ("kind", "format", "count"), [*(("llama", format, 14) for format in MAIN_FORMATS), ("qwen3_moe", "mxfp4", 12)]
+    ("kind", "format", "count"),
+    [*(("llama", format, 14) for format in MAIN_FORMATS), *((kind, "mxfp4", 12) for kind in ("qwen3_moe", "mixtral"))],
 )
 def test_transformers_reads_our_compressed_tensors(kind, format, count, source, out):
     mx.quantize_checkpoint(source(kind), out, format, shard_size="30kB")

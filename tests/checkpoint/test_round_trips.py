@@ -52,9 +52,11 @@ def test_streamed_checkpoint_loads_as_the_converted_model(kind, format, layout, 
     assert not loaded.training and not any(p.requires_grad for p in loaded.parameters() if is_packed(p))
 
 
+@pytest.mark.filterwarnings("ignore:.*own loader cannot read")
 @pytest.mark.parametrize("kind", MODELS)
 def test_save_writes_what_streaming_does(kind, source, out, tmp_path):
-    mx.quantize_checkpoint(source(kind), out, "nvfp4")
+    report = mx.quantize_checkpoint(source(kind), out, "nvfp4")
+    assert ("own loader cannot read" in repr(report)) == (kind in ("gpt2", "granitemoe", "gpt_oss"))
     mx.save(converted(kind, "nvfp4"), tmp_path / "saved")
     assert file_bytes(tmp_path / "saved")["model.safetensors"] == file_bytes(out)["model.safetensors"]
     assert settings(tmp_path / "saved") == settings(out)
@@ -264,3 +266,12 @@ def test_layers_are_recognised_without_the_model_class(kind, source, tmp_path):
     assert "recognised by their names" in report.notes[0]
     assert report.converted == known.converted
     assert file_bytes(tmp_path / "guessed")["model.safetensors"] == file_bytes(tmp_path / "known")["model.safetensors"]
+
+
+def test_weights_that_a_layout_has_no_names_for_stay_dense(tmp_path, out):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**sizes)).save_pretrained(tmp_path / "in")
+    reasons = mx.quantize_checkpoint(tmp_path / "in", out, "mxfp8").skipped
+    assert any(name.endswith("in_proj_weight") and "named layers" in reason for name, reason in reasons.items())
+    assert is_packed(mx.load(out).head.mlp.fc1.weight)

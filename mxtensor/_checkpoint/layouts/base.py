@@ -117,6 +117,10 @@ class Layout:
         """For the header of a shard with these tensors."""
         return {"format": "pt"}
 
+    def leaves_dense(self, name: str, is_experts: bool) -> str | None:
+        """Why a weight is of a kind that this layout never packs, if it is."""
+        return None
+
     def check(self, name: str, form: Form) -> None:
         """Raises if the layout cannot hold this packed weight."""
         assert form.format is not None
@@ -213,6 +217,9 @@ class LinearLayout(Layout):
         if form.static_input:
             fields["input_scale"] = Field(f"{module}.{self.input_name}", Form(self.scalar, torch.float32))
         return fields
+
+    def leaves_dense(self, name: str, is_experts: bool) -> str | None:
+        return None if is_experts or name.endswith(".weight") else "this layout packs only the weights of named layers"
 
     def check(self, name: str, form: Form) -> None:
         super().check(name, form)

@@ -34,6 +34,9 @@ class GptOss(Layout):
             entries[name] = self.entry(stored, name, form)
         return entries
 
+    def leaves_dense(self, name: str, is_experts: bool) -> str | None:
+        return None if is_experts else "this layout packs only experts"
+
     def check(self, name: str, form: Form) -> None:
         super().check(name, form)
         if not name.endswith(EXPERTS) or form.activations:
