@@ -1,18 +1,19 @@
 """Single files: safetensors, PyTorch archives and JSON.
 
-The safetensors package writes only tensors that are all in memory, and a mapped file counts as resident
-once read. Streaming needs neither, so tensors are read and written here at their offsets.
+The safetensors package writes only tensors that are all in memory, and maps whole files, which count as
+resident once read. To stream, tensors are read and written here at their offsets.
 """
 
 from __future__ import annotations
 
 import ctypes
 import json
-import math
+import mmap
 import os
 import pickle
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,21 +57,30 @@ class Extent:
     offset: int
     form: Form
 
-    def read(self, rows: slice | None = None) -> Tensor:
-        shape, offset = self.form.shape, self.offset
-        if rows is not None:
-            start, stop, _ = rows.indices(shape[0])
-            offset += start * math.prod(shape[1:]) * self.form.dtype.itemsize
-            shape = (stop - start, *shape[1:])
-        tensor = torch.empty(shape, dtype=self.form.dtype, device="cpu")
+    def read(self) -> Tensor:
+        tensor = self.form.blank()
         with self.path.open("rb") as file:
-            file.seek(offset)
+            file.seek(self.offset)
             if file.readinto(_memory(tensor)) != tensor.nbytes:
                 raise ValueError(f"{self.path} became shorter while it was read; let the download finish, and rerun")
         return tensor
 
+    def map_rows(self, rows: slice) -> Tensor:
+        """Some rows, without a copy where that is possible. The mapping ends with the tensor."""
+        start, stop, _ = rows.indices(self.form.shape[0])
+        form = self.form._replace(shape=(stop - start, *self.form.shape[1:]))
+        offset = self.offset + start * form._replace(shape=form.shape[1:]).nbytes
+        margin = offset % mmap.ALLOCATIONGRANULARITY
+        if form.values and offset % form.dtype.itemsize == 0:
+            with self.path.open("rb") as file, suppress(OSError, ValueError):  # Not every file system maps.
+                window = mmap.mmap(file.fileno(), margin + form.nbytes, access=mmap.ACCESS_COPY, offset=offset - margin)
+                if hasattr(mmap, "MADV_WILLNEED"):  # One large read from a cold disk, not a small one for each fault.
+                    window.madvise(mmap.MADV_WILLNEED)
+                return torch.frombuffer(window, dtype=form.dtype, offset=margin).view(form.shape)
+        return Extent(self.path, offset, form).read()
+
     def entry(self, name: str) -> Entry:
-        return Entry(self.form, self.read, (name,), self.read)
+        return Entry(self.form, self.read, (name,), self.map_rows)
 
 
 def _memory(tensor: Tensor) -> Any:

@@ -16,6 +16,8 @@ from mxtensor._layouts import CANONICAL, empty_parts
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts, Spec
 
+PIECE_VALUES = 1 << 22  # Weights are quantized and decoded in pieces of about this size.
+
 
 class Form(NamedTuple):
     """Everything about a tensor except its values. A dense one has no format."""
@@ -61,6 +63,11 @@ class Form(NamedTuple):
         weights = dtype_name(self.dtype) if self.format is None else self.format.name
         return f"{weights} x {self.activations}" if self.activations else weights
 
+    def pieces(self) -> list[slice]:
+        """Runs of the first dimension."""
+        step = max(PIECE_VALUES * self.shape[0] // max(self.values, 1), 1)
+        return [slice(start, start + step) for start in range(0, self.shape[0], step)]
+
     def transposed(self) -> Form:
         last = len(self.shape) - 1
         axis = {last: last - 1, last - 1: last}.get(self.axis, self.axis) if self.format else 0
@@ -69,7 +76,7 @@ class Form(NamedTuple):
     def wrap(self, parts: Parts) -> BlockScaledTensor:
         """A packed tensor of this form around canonical parts of the right shapes."""
         assert self.format is not None
-        activations = self.activations and self.activations.name
+        activations = name_of(self.activations)
         spec = Spec(self.format.name, self.axis, self.scale_rule or self.format.default_rule, activations)
         return BlockScaledTensor._wrap(parts, spec, self.shape, self.dtype)
 
@@ -125,6 +132,10 @@ def check_finite(name: str, q: BlockScaledTensor) -> None:
 def _has_code_above(codes: Tensor, magnitude: int) -> bool:
     """Of either sign, without a copy."""
     return bool(codes.view(torch.int8).max() > magnitude or codes.max() > 0x80 | magnitude)
+
+
+def name_of(format: Format | None) -> str | None:
+    return None if format is None else format.name
 
 
 def dtype_name(dtype: torch.dtype) -> str:

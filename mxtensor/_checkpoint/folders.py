@@ -47,6 +47,10 @@ def _download(name: str) -> Path:
         if not any(folder.glob("*.safetensors")):
             hub.snapshot_download(name, allow_patterns="pytorch_model*.bin")
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
+        # Offline, a cache that `from_pretrained` filled counts as incomplete, for want of a README.
+        cached = getattr(error, "snapshot_path", None)
+        if cached is not None and any(Path(cached, usual).exists() for usual in USUAL_NAMES):
+            return Path(cached)
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise FileNotFoundError(
             f"{name} is not a local folder, and fetching it from the Hub failed: {cause}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mxtensor._checkpoint.entries import Form
+from mxtensor._checkpoint.entries import Form, name_of
 from mxtensor._inference.report import format_bytes, format_table
 
 
@@ -34,7 +34,7 @@ class Layer:
 
     @staticmethod
     def of(form: Form, bytes_before: int, bytes_after: int, error: float | None) -> Layer:
-        activations = form.activations and form.activations.name
+        activations = name_of(form.activations)
         return Layer(form.shape, str(form.format), activations, bytes_before, bytes_after, error)
 
     @property

@@ -59,7 +59,7 @@ def read_config(folder: Path | None) -> tuple[dict[str, Any], dict[str, Any]]:
     config = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
     holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
     found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
-    settings = next(filter(None, found), {})
+    settings: Any = next(filter(None, found), {})
     if not isinstance(settings, dict):
         raise ValueError(f"quantization_config in {folder / CONFIG} must be a JSON object, not {settings!r}")
     if settings.get("quant_method", "modelopt") == "modelopt" and (folder / "hf_quant_config.json").exists():
@@ -80,7 +80,7 @@ def assemble(
     try:
         packed = layout.read(stored)
         packed |= fp8.read(stored)
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+    except (KeyError, TypeError, AttributeError, IndexError, re.error) as error:
         raise ValueError(
             f"the {layout.name} description of {path} is malformed ({type(error).__name__}: {error}); "
             f"restore its {CONFIG}, or download it again"

@@ -23,7 +23,6 @@ from mxtensor._layouts import Packed
 from mxtensor._ops import casts
 from mxtensor._tensor import BlockScaledTensor, with_activations
 
-PIECE_VALUES = 1 << 22  # Small enough that the allocator reuses one buffer, and takes no new pages.
 SAMPLE_VALUES = 1 << 16  # The error of a weight is measured on about this many of its values.
 
 
@@ -48,7 +47,7 @@ class Quantization:
         self._global_scale = cache(self._measure_group)
         self.names, self.request, self._layout = names, request, layout
         self._was_packed = any(entry.form.format for entry in entries.values())
-        jobs, self._reasons = plan(names.model, *request[:4]) if request.format is not None else ([], {})
+        jobs, self._reasons = ([], {}) if request.format is None else plan(names.model, request.format, *request[1:4])
         self._jobs = {job.weight.name: job for job in jobs}
         for name, entry in entries.items():
             if len(entry.form.shape) >= 2:
@@ -56,7 +55,7 @@ class Quantization:
 
     def _decide(self, name: str, entry: Entry) -> None:
         form, weight = entry.form, self.names.weight(name)
-        job, axis = weight and self._jobs.get(weight.name), self.names.input_axis(name, entry.form)
+        job, axis = self._jobs.get(weight.name) if weight else None, self.names.input_axis(name, entry.form)
         reason = self._skip_reason(name, form, job, axis)
         if reason is not None:
             if form.format is None:
@@ -102,13 +101,11 @@ class Quantization:
     def _pieces(self, name: str) -> Iterator[tuple[slice, Tensor]]:
         """Runs along the first dimension, and yields dense values with the blocked axis last."""
         source, form = self.sources[name], self.entries[name].form
-        step = form.shape[0] if form.axis == 0 else max(PIECE_VALUES * form.shape[0] // form.values, 1)
         read = source.read_rows or source.read().__getitem__
-        for start in range(0, form.shape[0], step):
-            rows = slice(start, start + step)
+        for rows in form.pieces() if form.axis else [slice(None)]:
             piece: Any = read(rows)
             piece = piece.dequantize(torch.float32) if isinstance(piece, BlockScaledTensor) else piece
-            yield rows if form.axis else slice(None), piece.movedim(form.axis, -1).contiguous()
+            yield rows, piece.movedim(form.axis, -1).contiguous()
 
     def _measure_group(self, group: str) -> Tensor:
         """The global scale of matrices that servers fuse, or one for each matrix of such stacks."""

@@ -183,7 +183,8 @@ def write_output(
 
     `errors` is filled as the entries are read, and is kept with each shard so that it outlives an interruption.
     """
-    errors, scales = {} if errors is None else errors, {}
+    errors = {} if errors is None else errors
+    scales: dict[str, list[float | None]] = {}
     with staged(target, fingerprint) as stage:
         for file, members in output.shards.items():
             if stage.path(file).exists() and stage.path(f"{file}.facts").exists():

@@ -136,7 +136,7 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         by_name = self._loaders
         if not by_name:
             return weight_conversions
-        placeholders = {}
+        placeholders: dict[str, str] = {}
         for number, loader in enumerate(by_name.values()):
             *others, last = (name for entry in loader.entries for name in entry.stored)
             placeholders |= dict.fromkeys(others, _PLACEHOLDER) | {last: f"{_PLACEHOLDER}_{number}"}
@@ -166,7 +166,8 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        layout, tensors, stored = Native(), dict(ModelMap(model).stored_tensors()), {}
+        layout, tensors = Native(), dict(ModelMap(model).stored_tensors())
+        stored: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             stored |= dict(layout.encode(name, tensor)) if isinstance(tensor, BlockScaledTensor) else {name: tensor}
         model._weight_conversions = []  # The names are those of a checkpoint already.

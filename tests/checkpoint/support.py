@@ -7,28 +7,19 @@ import torch
 from torch import nn
 
 import mxtensor as mx
+from tests.support import models
 from tests.support.numerics import assert_equal, is_packed
 
 safetensors = pytest.importorskip("safetensors.torch")
 
-DECODER = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "vocab_size": 128,
-    "initializer_range": 0.1,
-}
-ROUTED = {**DECODER, "num_experts_per_tok": 2}
+SIZES = {kind: sizes for kind, (_, sizes) in models.MODELS.items()}
 MODELS = {
-    "llama": {**DECODER, "tie_word_embeddings": True},
-    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 128, "bos_token_id": 0, "eos_token_id": 0},
-    "qwen3_moe": {**ROUTED, "num_experts": 12, "moe_intermediate_size": 32},  # Expert 10 must follow expert 9.
-    "mixtral": {**ROUTED, "num_local_experts": 3},
-    "granitemoe": {**ROUTED, "num_local_experts": 3},
-    "gpt_oss": {**ROUTED, "num_local_experts": 3, "intermediate_size": 64},  # Square, so shapes hide no mistake.
+    "llama": SIZES["llama"],
+    "gpt2": SIZES["gpt2"],
+    "qwen3_moe": {**SIZES["qwen3_moe"], "num_experts": 12, "moe_intermediate_size": 32},  # Expert 10 must follow 9.
+    "mixtral": {**SIZES["mixtral"], "num_local_experts": 3},
+    "granitemoe": {**SIZES["mixtral"], "num_local_experts": 3},
+    "gpt_oss": {**SIZES["gpt_oss"], "intermediate_size": 64},  # Square, so that no shape can hide a mistake.
 }
 TOKENS = torch.arange(128).view(2, 64)
 

@@ -270,9 +270,11 @@ def test_a_missing_path_is_not_taken_for_a_hub_id(tmp_path, out):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_hub_cache_with_accents_and_json_from_windows(encoding, originals, tmp_path, monkeypatch, capsys):
     repository, revision = tmp_path / "modèle à moi" / "models--someone--tiny", "0" * 40
-    for name in ("blobs", "refs", f"snapshots/{revision}"):
+    for name in ("blobs", "refs", "trees", f"snapshots/{revision}"):
         (repository / name).mkdir(parents=True)
     (repository / "refs/main").write_text(revision)
+    never_fetched = {"format_version": 1, "files": {"README.md": {"size": 1, "blob_id": revision}}}
+    (repository / f"trees/{revision}.json").write_text(json.dumps(never_fetched))
     for number, (name, content) in enumerate(file_bytes(originals / "sharded").items()):
         if name.endswith(".json"):
             content = json.dumps(json.loads(content), indent=1).replace("\n", "\r\n").encode(encoding)

@@ -225,7 +225,7 @@ def test_we_read_quark(tmp_path):
     [("weight_scale_inv", (40, 24), (3, 3)), ("weight_scale", (1, 64), (96, 1)), ("weight_scale", (96, 64), ())],
 )
 def test_fp8_sources_are_decoded_with_their_scales(name, tile, grid, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("mxtensor._checkpoint.streaming.PIECE_VALUES", 7 * 64)
+    monkeypatch.setattr("mxtensor._checkpoint.entries.PIECE_VALUES", 7 * 64)
     codes, scale = (torch.randn(96, 64) * 100).clamp(-448, 448).to(torch.float8_e4m3fn), torch.rand(grid) + 0.01
     spread = torch.kron(scale.reshape(grid or (1, 1)), torch.ones(tile))[:96, :64]
     tensors = plain_model().state_dict() | {"0.weight": codes, f"0.{name}": scale}

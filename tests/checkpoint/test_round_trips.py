@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mxtensor as mx
-from mxtensor._checkpoint import streaming
+from mxtensor._checkpoint import entries, streaming
 from mxtensor._tensor import with_activations
 from tests.checkpoint.support import (
     MODELS,
@@ -43,7 +43,7 @@ LAYOUTS = ["compressed-tensors", "modelopt", "mxtensor"]
     ],
 )
 def test_streamed_checkpoint_loads_as_the_converted_model(kind, format, layout, source, out, monkeypatch):
-    monkeypatch.setattr(streaming, "PIECE_VALUES", 1500)
+    monkeypatch.setattr(entries, "PIECE_VALUES", 1500)
     mx.quantize_checkpoint(source(kind), out, format, layout, shard_size="20kB")
     loaded, expected = mx.load(out), converted(kind, format)
     assert (out / "model.safetensors.index.json").exists()
@@ -182,7 +182,7 @@ def test_the_report_gives_true_sizes_and_errors(source, out):
 
 
 def test_the_error_of_a_large_weight_is_estimated_closely(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(streaming, "PIECE_VALUES", 10_000)
+    monkeypatch.setattr(entries, "PIECE_VALUES", 10_000)
     weight = torch.randn(2048, 256)
     report = mx.quantize_checkpoint(write_folder(tmp_path / "in", {"fc.weight": weight}), out, "nvfp4", method="rtn")
     exact = relative_error(mx.quantize(weight, "nvfp4").dequantize(), weight)
@@ -275,3 +275,12 @@ def test_weights_that_a_layout_has_no_names_for_stay_dense(tmp_path, out):
     reasons = mx.quantize_checkpoint(tmp_path / "in", out, "mxfp8").skipped
     assert any(name.endswith("in_proj_weight") and "named layers" in reason for name, reason in reasons.items())
     assert is_packed(mx.load(out).head.mlp.fc1.weight)
+
+
+def test_files_whose_tensors_are_not_aligned(tmp_path, out):
+    weight = varied(8, 64)
+    content = safetensors.save({"fc.weight": weight})
+    end = 8 + int.from_bytes(content[:8], "little")
+    (tmp_path / "odd").write_bytes((end - 7).to_bytes(8, "little") + content[8:end] + b" " + content[end:])
+    mx.quantize_checkpoint(tmp_path / "odd", out, "mxfp4")
+    assert_equal(raw_tensors(out)["fc.weight_packed"], mx.quantize(weight, "mxfp4").qdata)

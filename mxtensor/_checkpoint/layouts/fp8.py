@@ -9,7 +9,6 @@ from mxtensor._checkpoint.entries import Entry, Form
 from mxtensor._checkpoint.layouts.base import Layout, Stored
 from mxtensor._layouts import divide_up
 
-PIECE_VALUES = 1 << 22
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 
 
@@ -60,9 +59,9 @@ def _entry(stored: Stored, name: str, codes: Entry, scales: Entry) -> Entry:
         return values.mul_(scale.repeat_interleave(width, -1)[..., : shape[-1]])
 
     def read() -> Tensor:
-        dense, step = form.blank(), max(PIECE_VALUES * shape[0] // max(form.values, 1), 1)
-        for start in range(0, shape[0], step):
-            dense[start : start + step] = read_rows(slice(start, start + step))
+        dense = form.blank()
+        for rows in form.pieces():
+            dense[rows] = read_rows(rows)
         return dense
 
     form = Form(shape, stored.dtype)
