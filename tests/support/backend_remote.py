@@ -34,10 +34,10 @@ class Build:
 
 
 BUILDS = {
-    "sanitized": Build("avx2", ("-march=haswell", "-O1", *SANITIZE)),
+    "sanitized": Build("avx2", ("-march=haswell", "-Og", *SANITIZE)),
     "simde-avx512": Build(
         "avx512",
-        ("-march=haswell", "-O1", "-Wno-psabi", "-include", str(HERE / "emulated_avx512.h")),
+        ("-march=haswell", "-Og", "-Wno-psabi", "-include", str(HERE / "emulated_avx512.h")),
         header="/usr/include/simde",
         packages="libsimde-dev",
     ),
