@@ -12,7 +12,7 @@ from torch import Tensor
 from mxtensor._backends.interface import Product
 from mxtensor._backends.triton.elements import narrow, widen
 from mxtensor._backends.triton.launch import launch, loop_count
-from mxtensor._backends.triton.settings import Tiling
+from mxtensor._backends.triton.settings import Tiling, device_of
 from mxtensor._backends.triton.tiles import Strided, addresses, strided
 from mxtensor._layouts import divide_up
 
@@ -207,6 +207,8 @@ def run_tiles(
         first = Finish(out.new_empty((splits, rows, columns), dtype=torch.float32), rows * columns, columns)
     constants.update(ROWS=tiling.rows, COLUMNS=tiling.columns, DEPTH=tiling.depth, SLOTS=slots)
     constants.update(num_warps=tiling.warps, num_stages=tiling.stages)
+    if tiling.warps < 4 and device_of(out).capability:
+        constants.update(maxnreg=255)  # Left alone, ptxas spills to fit more of these small blocks than we launch.
     launch(kernel, splits * row_tiles * column_tiles, out.device, work, first, *operands, **constants)
     if splits > 1:
         finish_sums(first.out, finish)
