@@ -112,7 +112,7 @@ def _shard_path(index: Path, shard: str) -> Path:
 
 
 def _holds_weights(name: str) -> bool:
-    return name.removesuffix(".index.json").endswith(WEIGHT_SUFFIXES)
+    return name.lower().removesuffix(".index.json").endswith(WEIGHT_SUFFIXES)
 
 
 def side_files(folder: Path) -> Iterator[tuple[Path, bool]]:

@@ -284,3 +284,29 @@ def test_files_whose_tensors_are_not_aligned(tmp_path, out):
     (tmp_path / "odd").write_bytes((end - 7).to_bytes(8, "little") + content[8:end] + b" " + content[end:])
     mx.quantize_checkpoint(tmp_path / "odd", out, "mxfp4")
     assert_equal(raw_tensors(out)["fc.weight_packed"], mx.quantize(weight, "mxfp4").qdata)
+
+
+def test_no_packed_weight_is_ever_dense_in_memory(source, out, monkeypatch):
+    sizes, pack = [], streaming.casts.pack
+    monkeypatch.setattr(entries, "PIECE_VALUES", 1024)
+    monkeypatch.setattr(streaming.casts, "pack", lambda x, *rest: sizes.append(x.numel()) or pack(x, *rest))
+    report = mx.quantize_checkpoint(source("mixtral"), out, "nvfp4")
+    assert max(sizes) <= 1024 and len(sizes) > len(report.converted)
+    monkeypatch.setattr(streaming.casts, "unpack", None)
+    assert is_packed(mx.load(out).model.layers[0].mlp.experts.gate_up_proj)
+
+
+def test_experts_that_are_not_packed_alike_are_decoded_with_a_warning(source, out):
+    mx.quantize_checkpoint(source("mixtral"), out, "mxfp4")
+    expected, layer = (
+        mx.load(out).model.layers[0].mlp.experts.down_proj.dequantize(),
+        "model.layers.0.block_sparse_moe.experts.1.w2",
+    )
+
+    def decode_one(tensors):
+        del tensors[f"{layer}.weight_packed"], tensors[f"{layer}.weight_scale"]
+        tensors[f"{layer}.weight"] = expected[1]
+
+    edit_tensors(out, decode_one)
+    with pytest.warns(UserWarning, match="experts.down_proj are not all packed alike"):
+        assert_equal(mx.load(out).model.layers[0].mlp.experts.down_proj, expected)
