@@ -96,14 +96,14 @@ def overriding(owner: object, name: str, value: object) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Makes passes repeatable, and their products visible: no dropout, caches, autocast or fused layers."""
-    devices = {parameter.device for parameter in model.parameters()}
+    devices = {parameter.device.type for parameter in model.parameters()}
     with ExitStack() as stack:
         for module in model.modules():
             stack.enter_context(overriding(module, "training", False))
             if getattr(config := getattr(module, "config", None), "use_cache", False):
                 stack.enter_context(overriding(config, "use_cache", False))
-        for device in devices:
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+        for device in filter(torch.amp.is_autocast_available, devices):
+            stack.enter_context(torch.autocast(device, enabled=False))
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.inference_mode(False))

@@ -94,6 +94,8 @@ def _check_options(options: argparse.Namespace) -> None:
         raise ValueError("nothing here uses --calibration; leave it out, or add --method gptq")
     for source in {options.text, options.calibration} - {None, "self"}:
         read_documents(source)
+    if options.text == options.calibration != "self":
+        print("Measuring on the calibration text flatters the result; give --text another file.", file=sys.stderr)
     for path in (Path(name).expanduser() for name in (options.json, options.plot) if name not in (None, "-")):
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"cannot write {path}; name a file in a folder that exists")

@@ -79,3 +79,8 @@ def test_an_impossible_budget_changes_nothing(budget, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mx.convert(model, "nvfp4", bits_per_weight=budget)
     assert not any(map(is_packed, model.parameters()))
+
+
+def test_a_budget_needs_real_weights():
+    with pytest.raises(ValueError, match="meta device"):
+        mx.convert(Branches(0).to("meta"), "nvfp4", bits_per_weight=6)
