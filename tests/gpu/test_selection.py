@@ -150,6 +150,7 @@ def test_a_forced_backend_never_falls_back_and_the_choice_ends_with_its_block():
     "operation, more",
     [
         ("quantize", {"layout": SWIZZLED}),
+        ("quantize", {"rule": "search"}),
         ("dequantize", {}),
         ("row_maxima", {}),
         ("product", {"has_bias": True}),
