@@ -1,4 +1,4 @@
-"""The shape of the project: its layers, its public names, and docs whose examples run."""
+"""The shape of the project: its layers and its public names."""
 
 import ast
 import re
@@ -43,12 +43,3 @@ def test_public_names_are_documented():
     for module in (mx, import_module("mxtensor.training")):
         for name in module.__all__:
             assert getattr(module, name) and re.search(rf"[.`]{name}\b", docs), name
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target

@@ -1,0 +1,54 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import mxtensor as mx
+from tests.support.models import save_with_tokenizer, tiny_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page, package", [("README", "torch"), ("formats", "torch"), ("operations", "torch"), ("conversion", "peft"), ("torchao", "torchao")]
+)
+def test_self_contained_examples(page, package):
+    pytest.importorskip(package)
+    assert examples(page)
+    exec("\n".join(examples(page)), {})
+
+
+def test_checkpoint_examples(tmp_path, monkeypatch):
+    transformers, gguf = pytest.importorskip("transformers"), pytest.importorskip("gguf")
+    monkeypatch.chdir(tmp_path)
+    name = save_with_tokenizer(tiny_model("llama"), tmp_path / "original")
+    *model_examples, gguf_example = (text.replace(HUB_MODEL, name) for text in examples("checkpoints"))
+    net, q, writer = torch.nn.Linear(32, 4), mx.quantize(torch.randn(4, 64), "mxfp4"), gguf.GGUFWriter("model.gguf", "llama")
+    mx.convert(net, "mxfp4")
+
+    def finish_file():
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+    names = {"torch": torch, "name": name, "net": net, "Net": lambda: torch.nn.Linear(32, 4)}
+    names |= {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "q": q, "writer": writer, "finish": finish_file}
+    exec("\n".join([*model_examples, gguf_example.replace("tensors = ", "finish(); tensors = ")]), names)
+    assert torch.equal(names["net"].weight, net.weight) and torch.equal(names["tensors"]["blk.0.ffn_up.weight"], q)
+    assert isinstance(names["model"].model.layers[0].mlp.up_proj.weight, mx.NVFP4Tensor)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[page].read_text()):
+        assert (PAGES[page].parent / target).exists(), target
