@@ -18,11 +18,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page, package", [("README", "torch"), ("formats", "torch"), ("operations", "torch"), ("conversion", "peft"), ("torchao", "torchao")]
-)
-def test_self_contained_examples(page, package):
-    pytest.importorskip(package)
+@pytest.mark.parametrize("page", ["README", "formats", "operations", "conversion", "accuracy", "training", "torchao"])
+def test_self_contained_examples(page):
+    pytest.importorskip({"conversion": "peft", "torchao": "torchao"}.get(page, "torch"))
     assert examples(page)
     exec("\n".join(examples(page)), {})
 
@@ -32,7 +30,11 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = save_with_tokenizer(tiny_model("llama"), tmp_path / "original")
     *model_examples, gguf_example = (text.replace(HUB_MODEL, name) for text in examples("checkpoints"))
-    net, q, writer = torch.nn.Linear(32, 4), mx.quantize(torch.randn(4, 64), "mxfp4"), gguf.GGUFWriter("model.gguf", "llama")
+    net, q, writer = (
+        torch.nn.Linear(32, 4),
+        mx.quantize(torch.randn(4, 64), "mxfp4"),
+        gguf.GGUFWriter("model.gguf", "llama"),
+    )
     mx.convert(net, "mxfp4")
 
     def finish_file():
@@ -42,7 +44,12 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
         writer.close()
 
     names = {"torch": torch, "name": name, "net": net, "Net": lambda: torch.nn.Linear(32, 4)}
-    names |= {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "q": q, "writer": writer, "finish": finish_file}
+    names |= {
+        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
+        "q": q,
+        "writer": writer,
+        "finish": finish_file,
+    }
     exec("\n".join([*model_examples, gguf_example.replace("tensors = ", "finish(); tensors = ")]), names)
     assert torch.equal(names["net"].weight, net.weight) and torch.equal(names["tensors"]["blk.0.ffn_up.weight"], q)
     assert isinstance(names["model"].model.layers[0].mlp.up_proj.weight, mx.NVFP4Tensor)
