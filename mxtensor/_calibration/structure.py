@@ -167,7 +167,9 @@ def _likely_blocks(model: nn.Module, jobs: Sequence[Job]) -> list[nn.Module]:
         for name, module in model.named_modules()
         if isinstance(module, (nn.ModuleList, nn.Sequential)) and not re.search(r"experts(\.|$)", name)
     ]
-    best = max(lists, key=lambda one: sum(job.weight.tensor.numel() for job in jobs_inside(one, jobs)), default=[])
+    if not lists:
+        return []
+    best = max(lists, key=lambda one: sum(job.weight.tensor.numel() for job in jobs_inside(one, jobs)))
     blocks = [block for block in best if block is not None]
     return blocks if len(set(blocks)) == len(blocks) else []
 

@@ -133,7 +133,7 @@ def install(
         return
     if job.activations is not None and packed.activations is None:
         packed = with_activations(packed, job.activations, input_scale)
-    activations = job.activations and job.activations.name
+    activations = job.activations.name if job.activations else None
     record = ConvertedWeight(
         tuple(packed.shape), job.format.name, activations, weight.tensor.nbytes, packed.nbytes, method
     )

@@ -253,7 +253,7 @@ def compact_scale(per_row: Tensor | None, axis: int) -> Tensor | None:
     per_row = per_row.movedim(-1, axis)
     if not has_values(per_row) or per_row.numel() == 0:
         return per_row
-    per_matrix = per_row[(..., *[slice(1)] * min(per_row.dim(), 2))]
+    per_matrix = per_row[..., :1, :1] if per_row.dim() > 1 else per_row[:1]
     if not torch.equal(per_matrix.expand_as(per_row), per_row):
         return per_row.clone()
     return per_matrix.clone() if per_row.dim() > 2 else per_matrix.reshape(()).clone()

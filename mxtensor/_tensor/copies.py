@@ -170,7 +170,8 @@ def index_select(q: BlockScaledTensor, dim: int, index: Tensor) -> Any:
 @handles(aten.index.Tensor)
 def index(q: BlockScaledTensor, indices: Sequence[Tensor | None]) -> Any:
     # Which dimensions are indexed, and how many dimensions the indices broadcast to.
-    indexed, position, broadcast = [], 0, 0
+    indexed: list[int] = []
+    position = broadcast = 0
     for entry in indices:
         is_mask = entry is not None and entry.dtype in (torch.bool, torch.uint8)
         width = entry.dim() if entry is not None and is_mask else 1
@@ -194,7 +195,7 @@ def index(q: BlockScaledTensor, indices: Sequence[Tensor | None]) -> Any:
 def flip(q: BlockScaledTensor, dims: Sequence[int]) -> Any:
     if q.axis in [wrap_dim(dim, q.dim()) for dim in dims]:
         return NotImplemented
-    return _gathered(q, lambda t: t.flip(dims), q.axis)
+    return _gathered(q, lambda t: t.flip(list(dims)), q.axis)
 
 
 @handles(aten.repeat.default)

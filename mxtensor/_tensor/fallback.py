@@ -53,7 +53,8 @@ class DecodedView(Tensor):
             result = func(*args, **kwargs)
             if in_place or not args or not isinstance(args[0], cls):
                 return result
-            return tree_map_only(Tensor, lambda t: _guard(t) if torch._C._is_alias_of(t, args[0]) else t, result)
+            is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+            return tree_map_only(Tensor, lambda t: _guard(t) if is_alias(t, args[0]) else t, result)
 
 
 def _guard(dense: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> BlockScaledTensor:
     activations = state["activations"] and Format.named(state["activations"])
     if input_scale is not None:
         library.check_global_scale(activations, input_scale, data[0][:-1])
-    spec = Spec(format.name, axis, resolve_rule(format, state["scale_rule"]), activations and activations.name)
+    spec = Spec(format.name, axis, resolve_rule(format, state["scale_rule"]), activations.name if activations else None)
     tensor = BlockScaledTensor._wrap(parts, spec, shape, state["dtype"])
     if state["parameter"]:
         return torch.nn.Parameter(tensor, state["requires_grad"])  # type: ignore[return-value]

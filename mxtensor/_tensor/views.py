@@ -174,7 +174,7 @@ def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
 
 
 def _all_alias(parts: Sequence[Tensor], sources: Sequence[Tensor]) -> bool:
-    return all(map(torch._C._is_alias_of, parts, sources))
+    return all(map(torch._C._is_alias_of, parts, sources))  # type: ignore[attr-defined]
 
 
 def _reshaped(q: BlockScaledTensor, like: Tensor, axis: int) -> BlockScaledTensor:

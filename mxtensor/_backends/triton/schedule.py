@@ -190,12 +190,8 @@ def run_tiles(
     rows, columns = out.shape
     steps = divide_up(depth, tiling.depth)
     if offsets is None:
-        row_tiles, splits, groups, slots = (
-            divide_up(rows, tiling.rows),
-            max(min(tiling.splits, steps), 1),
-            (None,) * 3,
-            0,
-        )
+        row_tiles, splits, slots = divide_up(rows, tiling.rows), max(min(tiling.splits, steps), 1), 0
+        groups: tuple[Tensor, int, int] | tuple[None, None, None] = (None, None, None)
     else:
         # Each group, and the rows after the last, may end in a tile that holds one row.
         row_tiles = min(rows, (rows + (len(offsets) + 1) * (tiling.rows - 1)) // tiling.rows)
