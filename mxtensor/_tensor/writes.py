@@ -80,6 +80,12 @@ def set_item(target: Tensor, index: Any, value: Any) -> Any:
     return None
 
 
+@handles(torch._has_compatible_shallow_copy_type)
+def can_set_data(target: Tensor, source: Tensor) -> Any:
+    # `Module.to` asks this, and replaces a parameter whose `.data` it cannot assign, as after `.double()`.
+    return NotImplemented if type(target) is type(source) else False
+
+
 @handles(Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(target: Tensor, source: Tensor) -> None:
     # torch's own assignment would swap the shape and leave the old bytes behind it.

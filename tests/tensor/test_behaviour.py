@@ -211,8 +211,7 @@ def test_modules_move_copy_save_and_load(format):
     assert isinstance(twin.weight, nn.Parameter) and is_packed(twin.weight)
     assert_equal(twin(x), expected)
     assert twin.half()(x.half()).dtype == torch.float16 and is_packed(twin.weight)
-
-    assert_equal(twin.double().weight, layer.weight.dequantize().double())
+    assert_equal(twin.double().weight, layer.weight.dequantize().half().double())
 
     file = io.BytesIO()
     torch.save(layer.state_dict(), file)
