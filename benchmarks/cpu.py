@@ -8,12 +8,14 @@ import subprocess
 from functools import partial
 from importlib.util import find_spec
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import mxtensor as mx
+from benchmarks.chart import draw_speeds
 from benchmarks.timing import CACHE_BYTES, Timer, copies_past_the_cache, print_table, rotating, side_by_side, timer
 from mxtensor._formats import FORMATS
 from mxtensor._tensor import with_activations
@@ -40,22 +42,28 @@ def ggml_timer(command: str, format: str, rows: int) -> Timer:
     return lambda: float(subprocess.run(arguments, check=True, capture_output=True, text=True).stdout)
 
 
+def their_linear(x: Tensor, weight: Any) -> Tensor:
+    """torchao's weight-only product: NVFP4 decodes the weight like this, and its MX tensors have none."""
+    return F.linear(x, weight.dequantize(x.dtype))
+
+
 def quantize(options: argparse.Namespace) -> None:
-    weight = random(SIZE, SIZE)
-    table: list[list[object]] = [["format", "ms", "axis 0", "w.clone()", "ratio", "torchao", "bytes over its bits"]]
+    """`clone` pays for fresh pages, as quantizing does. `copy_` does not, and is the floor that memory sets."""
+    weight, spare = random(SIZE, SIZE), random(SIZE, SIZE)
+    table: list[list[object]] = [["format", "ms", "axis 0", "w.clone()", "ratio", "copy_", "bytes over its bits"]]
     for format in MAIN_FORMATS:
         timers = {
             "ours": timer(partial(mx.quantize, weight, format)),
             "axis 0": timer(partial(mx.quantize, weight, format, 0)),
             "clone": timer(weight.clone),
+            "copy": timer(partial(spare.copy_, weight)),
         }
-        if find_spec("torchao"):
-            timers["torchao"] = timer(partial(their_quantize, weight, format))
         ms, q = side_by_side(timers), mx.quantize(weight, format)
         overhead = f"{q.nbytes * 8 / (q.format.bits_per_value * q.numel()) - 1:.2%}"
-        table.append(
-            [format, ms["ours"], ms["axis 0"], ms["clone"], ms["clone"] / ms["ours"], ms.get("torchao", "-"), overhead]
-        )
+        table.append([format, ms["ours"], ms["axis 0"], ms["clone"], ms["clone"] / ms["ours"], ms["copy"], overhead])
+    if find_spec("torchao"):  # Last, since the memory that it frees would spare the others their fresh pages.
+        theirs = side_by_side({format: timer(partial(their_quantize, weight, format)) for format in MAIN_FORMATS}, 3)
+        table = [[*row, time] for row, time in zip(table, ["torchao", *theirs.values()], strict=True)]
     print_table(f"Quantize {SIZE}x{SIZE} bf16", table)
 
 
@@ -65,6 +73,7 @@ def products(options: argparse.Namespace) -> None:
     table: list[list[object]] = [
         ["format", "rows", "ms", "ggml", "ratio", "bf16", "float32", "torchao", "of bandwidth"]
     ]
+    charted: dict[int, dict[str, float]] = {1: {}, 512: {}}
     for format in MAIN_FORMATS:
         packed = copies_past_the_cache(mx.quantize(weight, format))
         for rows, both in ((1, False), (512, False), (512, True)):
@@ -77,8 +86,12 @@ def products(options: argparse.Namespace) -> None:
             if not both:
                 timers["bf16"] = rotating(partial(F.linear, x), dense["bf16"])
             if not both and find_spec("torchao"):
-                timers["torchao"] = timer(partial(F.linear, x, their_quantize(weight, format)))
+                timers["torchao"] = timer(partial(their_linear, x, their_quantize(weight, format)))
             ms = side_by_side(timers, 7 if rows == 1 else 3)
+            if format != "mxfp8" and not both:
+                names = {"ours": f"mxtensor {format}", "ggml": f"ggml {format}", "torchao": f"torchao {format}"}
+                names |= {"bf16": "torch bfloat16", "float32": "torch float32"}
+                charted[rows] |= {label: ms[name] for name, label in names.items() if name in ms}
             share = packed[0].nbytes / ms["ours"] / (memory.nbytes / ms["read"])
             table.append(
                 [
@@ -91,6 +104,8 @@ def products(options: argparse.Namespace) -> None:
                 ]
             )
     print_table(f"F.linear with a {SIZE}x{SIZE} weight and bf16 activations, in ms", table)
+    if options.chart:
+        draw_speeds(charted, options.chart)
 
 
 def cliffs(options: argparse.Namespace) -> None:
@@ -156,6 +171,7 @@ def main() -> None:
         "--only", nargs="+", choices=sections, default=list(sections)[:-1], help="default: all but cliffs"
     )
     parser.add_argument("--ggml", metavar="COMMAND", help="given FORMAT ROWS THREADS, it prints ggml's milliseconds")
+    parser.add_argument("--chart", metavar="FILE", help="draw the weight-only FP4 products beside their peers")
     parser.add_argument("--shapes", nargs="+", default=["576x1536", "2880x2880", "4096x14336"], help="for cliffs")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 3, 4, 5, 8, 9, 13, 16, 32, 49, 128, 513, 2048])
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16"])
