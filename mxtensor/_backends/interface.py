@@ -109,6 +109,11 @@ class Product(NamedTuple):
         return self.b.length if self.across else self.b.data.shape[-2]
 
 
+# Runs one product again on `a`, b's data, scale and global scale, and `bias`. Each must have the shape, dtype and
+# device that it had then, and all but `a` the same strides.
+Repeat = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str  # "<backend>.<kernel>"
@@ -119,6 +124,8 @@ class Kernel:
     takes_any_rank: bool = False
     # The layout in which a product kernel reads its weight fastest. It accepts the other too.
     layout: Callable[[Device], str] = lambda device: CANONICAL
+    # Works out all of a product's call but its addresses, where it can. That is most of a small product's time.
+    prepare: Callable[[Product], Repeat | None] = lambda product: None
 
     @property
     def backend(self) -> str:

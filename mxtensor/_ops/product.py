@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Kernel, Problem, Product, describe_device
+from mxtensor._backends.interface import Kernel, Problem, Product, Repeat, describe_device
 from mxtensor._backends.selection import cached_choice, select
 from mxtensor._formats import FORMATS, Format
 from mxtensor._layouts import Packed
@@ -133,53 +133,57 @@ def check_offsets(offsets: Tensor, total: int) -> None:
 
 
 @cached_choice
-def _plan(call: Call) -> tuple[Kernel, Problem]:
-    call.check()
-    problem = call.problem()
-    return select(problem), problem
+def _plans() -> dict[object, tuple[Kernel, Problem, Repeat | None]]:
+    return {}
 
 
-def _launch(kernel: Kernel, problem: Problem, p: Product) -> Tensor:
-    a, b = p.a, p.b
-    if b.data.stride()[-1] != 1 or b.scale.stride()[-1] != 1:
-        p = p._replace(b=b._replace(data=b.data.contiguous(), scale=b.scale.contiguous()))
-    if p.offsets is not None:
-        check_offsets(p.offsets, problem.rows)
-    if kernel.takes_any_rank or isinstance(a, Packed) or a.dim() == 2:
-        return kernel.run(p)
-    return kernel.run(p._replace(a=a.reshape(problem.rows, problem.depth))).view(*a.shape[:-1], problem.columns)
-
-
-def _product(*arguments: Any) -> Tensor:
-    kernel, problem = _plan(Call.of(arguments))
-    a, a_scale, a_global, b, b_scale, b_global, bias, offsets = arguments[:TENSOR_ARGUMENTS]
-    layout, length, across, dtype, alpha, beta = arguments[-6:]
+def _product_of(arguments: tuple[Any, ...], problem: Problem) -> Product:
+    a, a_scale, a_global, b, b_scale, b_global, bias, offsets, _, _, layout, length, across, dtype, alpha, beta = (
+        arguments
+    )
     a_format, b_format = problem.a_format, problem.format
     assert b_format is not None
     if a_scale is not None:
         assert a_format is not None
         a = Packed(contiguous_rows(a), contiguous_rows(a_scale), a_global, a_format, problem.depth)
-    b = Packed(b, b_scale, b_global, b_format, length, layout)
-    p = Product(a, b, dtype, bias if beta else None, offsets, across, alpha, beta, a_format, a_global)
-    return _launch(kernel, problem, p)
+    b = Packed(contiguous_rows(b), contiguous_rows(b_scale), b_global, b_format, length, layout)
+    return Product(a, b, dtype, bias if beta else None, offsets, across, alpha, beta, a_format, a_global)
 
 
-@cached_choice
-def _direct_plans() -> dict[object, tuple[Kernel, Problem]]:
-    return {}
+def _plan(arguments: tuple[Any, ...]) -> tuple[Kernel, Problem, Repeat | None]:
+    call = Call.of(arguments)
+    call.check()
+    problem = call.problem()
+    kernel, p = select(problem), _product_of(arguments, problem)
+    reads_in_place = p.b.data is arguments[3] and p.b.scale is arguments[4]
+    return kernel, problem, kernel.prepare(p) if reads_in_place and p.alpha == p.beta == 1 else None
 
 
-def run_directly(x: Tensor, p: Product) -> Tensor:
-    """The operator without the dispatcher, for a dense `x` and a packed tensor, whose parts agree with each other."""
-    _, (data, _, _, format, length, layout), dtype, bias, offsets, across, _, _, a_format, _ = p
-    operands = x.shape, x.dtype, x.device, data.shape, data.device, signature(bias), signature(offsets)
-    key, plans = (operands, format.name, length, layout, dtype, across, a_format), _direct_plans()
+def run(*arguments: Any) -> Tensor:
+    """The operator's body. Arguments like those of an earlier call are not checked or planned again."""
+    a, a_scale, a_global, b, b_scale, b_global, bias, offsets = arguments[:TENSOR_ARGUMENTS]
+    key = (  # Spelled out, since a call for each tensor would show in a small product's time.
+        (a.shape, a.dtype, a.device, arguments[TENSOR_ARGUMENTS:-2], arguments[-2] == arguments[-1] == 1),
+        (b.shape, b.dtype, b.device, b.stride(), b_scale.shape, b_scale.dtype, b_scale.device, b_scale.stride()),
+        None if b_global is None else (b_global.shape, b_global.dtype, b_global.device, b_global.stride()),
+        None if bias is None else (bias.shape, bias.dtype, bias.device, bias.stride()),
+        None if a_scale is a_global is offsets is None else tuple(map(signature, (a_scale, a_global, offsets))),
+    )
+    plans = _plans()
     plan = plans.get(key)
     if plan is None:
         if len(plans) >= MOST_PLANS:
             plans.clear()
-        plan = plans[key] = _plan(Call.of(arguments_of(p)))
-    return _launch(*plan, p)
+        plan = plans[key] = _plan(arguments)
+    kernel, problem, repeat = plan
+    if repeat is not None:
+        return repeat(a, b, b_scale, b_global, bias)
+    if offsets is not None:
+        check_offsets(offsets, problem.rows)
+    p = _product_of(arguments, problem)
+    if kernel.takes_any_rank or a.dim() == 2:
+        return kernel.run(p)
+    return kernel.run(p._replace(a=a.reshape(problem.rows, problem.depth))).view(*a.shape[:-1], problem.columns)
 
 
 def is_observed() -> bool:
@@ -212,7 +216,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(grads)
 
 
-product = library.define(SCHEMA, _product, _product_fake)
+product = library.define(SCHEMA, run, _product_fake)
 torch.library.register_autograd(product, _backward, setup_context=_save_for_backward, lib=library.LIBRARY)
 
 

@@ -256,16 +256,20 @@ def _run_directly(
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if transformed or not isinstance(weight, BlockScaledTensor):
         return NotImplemented
-    axis, dimensions, tracking = weight._spec.axis, 2 if offsets is None else 3, torch.is_grad_enabled()
-    if weight.dim() != dimensions or axis < dimensions - 2 or (tracking and weight.requires_grad) or x.is_nested:
+    spec, shape = weight._spec, weight.shape
+    axis, dimensions, tracking = spec.axis, 2 if offsets is None else 3, torch.is_grad_enabled()
+    if len(shape) != dimensions or axis < dimensions - 2 or (tracking and weight.requires_grad) or x.is_nested:
         return NotImplemented
     if offsets is None and torch._C._is_any_autocast_enabled():
         x = _autocast(x)
-    product = _describe(x, weight, axis != contracted, bias, offsets, 1.0, 1.0, dtype)
     needs_gradient = tracking and (x.requires_grad or (bias is not None and bias.requires_grad))
-    if needs_gradient or op.is_observed() or type(weight._data) is not Tensor or x.is_meta or x.is_neg():
-        return op.product(*op.arguments_of(product))
-    return op.run_directly(x, product)  # The dispatcher would double a small product's time.
+    negated = x.is_neg() or (bias is not None and bias.is_neg())
+    dispatched = needs_gradient or op.is_observed() or type(weight._data) is not Tensor or x.is_meta or negated
+    run = op.product if dispatched else op.run  # The dispatcher would double a small product's time.
+    if spec.activations:
+        return run(*op.arguments_of(_describe(x, weight, axis != contracted, bias, offsets, 1.0, 1.0, dtype)))
+    tensors = x, None, None, weight._data, weight._scale, weight._global_scale, bias, offsets
+    return run(*tensors, None, spec.format, spec.layout, shape[axis], axis != contracted, dtype or x.dtype, 1.0, 1.0)
 
 
 @handles(F.linear)

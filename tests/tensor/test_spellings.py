@@ -195,3 +195,16 @@ def test_function_transforms_and_forward_mode():
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, 2 * x))).tangent
     assert_product(tangent, 2 * exact(x) @ dense.T)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_calls_of_one_shape_each_read_their_own_operands(format):
+    """A call's plan is kept for the next of its kind, and must hold no address or stride that can differ."""
+    for stretch, alpha in [(1, 1), (1, 1), (2, 1), (3, 1), (1, -2), (2, 1), (1, 1)]:
+        tall = torch.randn(24 * stretch, 64) * (1 + 9 * torch.rand(()))
+        rows = torch.cat([mx.quantize(row[None], format) for row in tall])  # Each has a global scale of its own.
+        w, x, b = rows[::stretch], torch.randn(4, 64 * stretch)[:, ::stretch], torch.randn(24 * stretch)[::stretch]
+        for weight, bias in [(w, b), (w, b.contiguous()), (w.clone(), b)]:
+            expected = alpha * x.double() @ exact(weight).T + bias
+            actual = F.linear(x, weight, bias) if alpha == 1 else torch.addmm(bias, x, weight.t(), alpha=alpha)
+            assert relative_error(actual, expected) < 1e-6

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mxtensor._backends.cpu import core
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import Kernel, Problem, Product
+from mxtensor._backends.interface import Kernel, Problem, Product, Repeat
 from mxtensor._formats import Format
-from mxtensor._layouts import Packed, empty_parts
+from mxtensor._layouts import CANONICAL, Packed, empty_parts
 
 CPU = torch.device("cpu")
+THREADS, A, B_DATA, B_SCALE, B_GLOBAL, BIAS, OUT = 0, 10, 26, 29, 32, 35, 40  # Places among a product's fields.
 
 
 def declines(problem: Problem) -> str | None:
@@ -59,42 +60,64 @@ def row_maxima(x: Tensor) -> Tensor:
     return maxima
 
 
-def product(p: Product) -> Tensor:
-    # Locals keep every temporary alive until the call returns.
+def _product_fields(p: Product, out: Tensor) -> list[float]:
+    """For a contiguous `a` and offsets, and a canonical `b`."""
     a, b, out_dtype, bias, offsets, across, alpha, beta, a_format, a_global = p
-    b, columns, rule = b.canonical(), p.columns, 0
+    rows, columns, rule = math.prod(out.shape[:-1]), out.shape[-1], 0
     if isinstance(a, Packed):
-        leading, depth = [a.data.shape[0]], a.length
-        left = NO_DENSE + packed_fields(a)
+        depth, left = a.length, NO_DENSE + packed_fields(a)
     else:
-        *leading, depth = a.shape
-        a = a.contiguous()
+        depth = a.shape[-1]
         left = (a.data_ptr(), TYPE_CODES[a.dtype], 0, depth, 1)
         if a_format is None:
             left += NO_PACKED
         else:
             left += (TYPE_CODES[a_format.name], *NO_PACKED[:6], *core.rows_fields(a_global))
             rule = RULE_CODES[a_format.default_rule]
-    rows = math.prod(leading)
-    out = torch.empty(*leading, columns, dtype=out_dtype, device=CPU)
-    if not rows or not columns:
-        return out
     if bias is not None and bias.shape != (columns,):
         bias = bias.expand(rows, columns)
-    groups, ends = 1, 0
-    if offsets is not None:
-        offsets = offsets.contiguous()
-        groups, ends = offsets.shape[0], offsets.data_ptr()
+    groups, ends = (1, 0) if offsets is None else (offsets.shape[0], offsets.data_ptr())
     header = torch.get_num_threads(), rows, columns, depth, across, groups, ends, alpha, beta, rule
     right = packed_fields(b) + (NO_DENSE if bias is None else dense_fields(bias))
-    result = out.data_ptr(), TYPE_CODES[out_dtype], 0, columns, 1
-    core.loaded().call("mx_product", core.PRODUCT.pack(*header, *left, *right, *result))
+    return [*header, *left, *right, out.data_ptr(), TYPE_CODES[out_dtype], 0, columns, 1]
+
+
+def product(p: Product) -> Tensor:
+    a, b, out_dtype, bias, offsets = p[:5]
+    leading = a.data.shape[:1] if isinstance(a, Packed) else a.shape[:-1]
+    out = torch.empty(*leading, p.columns, dtype=out_dtype, device=CPU)
+    if out.numel():
+        a, offsets = a if isinstance(a, Packed) else a.contiguous(), None if offsets is None else offsets.contiguous()
+        p = Product(a, b.canonical(), out_dtype, bias, offsets, *p[5:])  # It keeps the copies alive during the call.
+        core.loaded().call("mx_product", core.PRODUCT.pack(*_product_fields(p, out)))
     return out
+
+
+def prepare_product(p: Product) -> Repeat | None:
+    if isinstance(p.a, Packed) or p.offsets is not None or p.a_global is not None or p.b.layout != CANONICAL:
+        return None
+    shape, dtype = (*p.a.shape[:-1], p.columns), p.out_dtype
+    if 0 in shape:
+        return None
+    template, loaded = _product_fields(p, torch.empty(shape, dtype=dtype, device="meta")), core.loaded()
+
+    def repeat(a: Tensor, data: Tensor, scale: Tensor, global_scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        a, out, fields = a.contiguous(), torch.empty(*shape, dtype=dtype, device=CPU), template.copy()
+        fields[THREADS], fields[A], fields[OUT] = torch.get_num_threads(), a.data_ptr(), out.data_ptr()
+        fields[B_DATA], fields[B_SCALE] = data.data_ptr(), scale.data_ptr()
+        if global_scale is not None:
+            fields[B_GLOBAL] = global_scale.data_ptr()
+        if bias is not None:
+            fields[BIAS] = bias.data_ptr()
+        loaded.call("mx_product", core.PRODUCT.pack(*fields))
+        return out
+
+    return repeat
 
 
 KERNELS = (
     Kernel("cpu.quantize", "quantize", declines, quantize),
     Kernel("cpu.dequantize", "dequantize", declines, dequantize),
     Kernel("cpu.row_maxima", "row_maxima", declines, row_maxima),
-    Kernel("cpu.product", "product", declines, product, takes_any_rank=True),
+    Kernel("cpu.product", "product", declines, product, takes_any_rank=True, prepare=prepare_product),
 )
