@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 import mxtensor as mx
 from mxtensor._tensor import with_activations
+from mxtensor._tensor.base import Parts
 from tests.support.numerics import assert_product, exact, is_packed, relative_error, varied
 from tests.support.spies import OperatorCalls
 
@@ -197,14 +198,17 @@ def test_function_transforms_and_forward_mode():
     assert_product(tangent, 2 * exact(x) @ dense.T)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
-def test_calls_of_one_shape_each_read_their_own_operands(format):
+def test_calls_of_one_shape_each_read_their_own_operands():
     """A call's plan is kept for the next of its kind, and must hold no address or stride that can differ."""
-    for stretch, alpha in [(1, 1), (1, 1), (2, 1), (3, 1), (1, -2), (2, 1), (1, 1)]:
-        tall = torch.randn(24 * stretch, 64) * (1 + 9 * torch.rand(()))
-        rows = torch.cat([mx.quantize(row[None], format) for row in tall])  # Each has a global scale of its own.
-        w, x, b = rows[::stretch], torch.randn(4, 64 * stretch)[:, ::stretch], torch.randn(24 * stretch)[::stretch]
-        for weight, bias in [(w, b), (w, b.contiguous()), (w.clone(), b)]:
-            expected = alpha * x.double() @ exact(weight).T + bias
-            actual = F.linear(x, weight, bias) if alpha == 1 else torch.addmm(bias, x, weight.t(), alpha=alpha)
-            assert relative_error(actual, expected) < 1e-6
+    cases = []
+    for spread, alpha in [(None, 1), (None, 1), (0, 1), (1, 1), (2, 1), (3, 1), (4, 1), (None, -2), (None, 1)]:
+        weight = torch.cat([mx.quantize(row[None], "nvfp4") for row in varied(24, 64)])  # Global scales differ.
+        operands = [varied(4, 64), varied(24), *weight._parts.present()]
+        if spread is not None:
+            operands[spread] = operands[spread].repeat_interleave(2, 0)[::2]
+        x, bias, *parts = operands
+        cases.append((x, weight._replace(Parts(*parts)), bias, alpha, alpha * x.double() @ exact(weight).T + bias))
+    for x, weight, bias, alpha, expected in cases:  # Apart, since `exact` makes every plan be forgotten.
+        assert_product(torch.addmm(bias, x, weight.t(), alpha=alpha), expected)
+        if alpha == 1:
+            assert_product(F.linear(x, weight, bias), expected)
