@@ -9,6 +9,9 @@ from torch import Tensor
 FEWEST_TOKENS = 32
 # Attention sinks into each sequence's first token, so an error there reaches every later one.
 FIRST_TOKEN_EMPHASIS = 32.0
+# The most drift that is made up for, as a share of the token's length. Ordinary tokens drift by about 0.2, and one
+# that drifts by many times its length would pull the weights far from their own values.
+LARGEST_DRIFT = 0.5
 PANEL = 256
 
 
@@ -57,7 +60,9 @@ class Statistics:
         if original is not None and original.shape == rows.shape:
             if self.drift is None:
                 self.drift = torch.zeros_like(self._upper)
-            difference = (original.to(rows) - rows).mul_(factors[:, None]).nan_to_num_(0.0, 0.0, 0.0)
+            difference = original.to(rows) - rows
+            shares = (LARGEST_DRIFT * lengths / torch.linalg.vector_norm(difference, dim=1)).clamp_(max=1)
+            difference.mul_((factors * shares)[:, None]).nan_to_num_(0.0, 0.0, 0.0)
             self.drift[matrix].addmm_(difference.T, scaled)
 
     def starved(self) -> list[int]:

@@ -90,6 +90,16 @@ def test_without_correlations_it_is_search(format):
     assert relative_error(exact(rounded), weight) == pytest.approx(relative_error(exact(searched), weight), rel=1e-4)
 
 
+def test_one_token_that_drifts_far_does_not_pull_the_weights_with_it():
+    weight, inputs = torch.randn(16, 64), torch.randn(2000, 64)
+    original = inputs.clone()
+    original[0] = 100 * torch.randn(64)
+    statistics = Statistics(1, 64, inputs.device)
+    statistics.add(0, inputs, token_emphasis(torch.ones(1, 2000)), original)
+    rounded = solved(weight, statistics.hessians([0])[0], "mxint8", statistics.drift[0])
+    assert relative_error(rounded, weight.double()) < 0.05
+
+
 def test_drift_moves_the_target_to_the_least_squares_fit():
     weight, original = torch.randn(16, 64), torch.randn(2000, 64)
     inputs = original @ (torch.eye(64) + 0.03 * torch.randn(64, 64))
