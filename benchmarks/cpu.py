@@ -87,7 +87,7 @@ def products(options: argparse.Namespace) -> None:
                 timers["bf16"] = rotating(partial(F.linear, x), dense["bf16"])
             if not both and find_spec("torchao"):
                 timers["torchao"] = timer(partial(their_linear, x, their_quantize(weight, format)))
-            ms = side_by_side(timers, 7 if rows == 1 else 3)
+            ms = side_by_side(timers, 15 if rows == 1 else 7)
             if format != "mxfp8" and not both:
                 names = {"ours": f"mxtensor {format}", "ggml": f"ggml {format}", "torchao": f"torchao {format}"}
                 names |= {"bf16": "torch bfloat16", "float32": "torch float32"}
