@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,24 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mxtensor::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.mxtensor, name).default
+
+
+def shorten_inference(operator: Any, run: Callable[..., Any]) -> None:
+    """Lets plain tensors under `no_grad` reach `run` in one trip through the dispatcher.
+
+    A registered gradient adds a second trip, and a compiled model pays for it in every layer.
+    """
+    keys = torch._C.DispatchKey
+    for backend, autograd in ((keys.CPU, keys.AutogradCPU), (keys.CUDA, keys.AutogradCUDA)):
+        plain = torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
+        kernel = partial(_run_if_plain, run, plain, torch.library.get_kernel(operator, autograd))
+        LIBRARY.impl(operator, kernel, autograd.name, with_keyset=True)
+
+
+def _run_if_plain(run: Callable[..., Any], plain: int, general: Any, keyset: Any, *arguments: Any) -> Any:
+    if keyset.raw_repr() == plain and not torch.is_grad_enabled():
+        return run(*arguments)
+    return general.call_boxed(keyset, *arguments)
 
 
 def signature(tensor: Tensor | None) -> Signature | None:

@@ -218,6 +218,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 product = library.define(SCHEMA, run, _product_fake)
 torch.library.register_autograd(product, _backward, setup_context=_save_for_backward, lib=library.LIBRARY)
+library.shorten_inference(product, run)
 
 
 def arguments_of(p: Product) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """torch.compile, torch.export and opcheck."""
 
 import io
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -72,6 +73,22 @@ def test_compiled_autocast_and_quantized_activations_in_inference_mode():
         out = torch.compile(layer, backend="aot_eager", fullgraph=True)(x)
     assert out.dtype == torch.bfloat16
     assert_product(out, F.linear(exact(mx.quantize(x, "mxfp4")), exact(layer.weight), exact(layer.bias)))
+
+
+def test_plain_inference_alone_skips_the_second_dispatch(monkeypatch):
+    x, q = varied(3, 64), mx.quantize(varied(8, 64), "nvfp4")
+    expected, redispatch = F.linear(exact(x), exact(q)), Mock(wraps=product.product.redispatch)
+    monkeypatch.setattr(product.product, "redispatch", redispatch)
+
+    def multiply(rows):
+        return product.product(*product.arguments_of(Product(rows, q._packed, torch.float32)))
+
+    with torch.no_grad():
+        assert_product(multiply(x), expected)
+        assert not redispatch.called
+        assert_product(multiply(torch._neg_view(x)), -expected)
+        assert redispatch.called
+    assert multiply(x.requires_grad_()).grad_fn is not None
 
 
 @pytest.mark.parametrize("strict", [False, True])
