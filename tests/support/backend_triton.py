@@ -12,7 +12,8 @@ from tests.support.gpu import no_fallback
 def interpreting():
     interpreter.speed_up()
     interpreter.complete_dot_scaled()
-    yield
+    with interpreter.scaling_rows_on_the_cpu():
+        yield
 
 
 if triton_version() is None:

@@ -1,7 +1,7 @@
 """Additions to Triton's interpreter: speed, the block-scaled product where it lacks one, and address checks."""
 
 import dataclasses
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from unittest import mock
 
@@ -44,6 +44,7 @@ def complete_dot_scaled():
     """Triton 3.6 cannot interpret `tl.dot_scaled`, and 3.9 reads E4M3 scales as E8M0. This stands in for those."""
     import numpy as np
     import triton.language as tl
+    from triton.language.semantic import TritonSemantic
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     own = getattr(InterpreterBuilder, "create_dot_scaled", None)
@@ -63,6 +64,34 @@ def complete_dot_scaled():
         return TensorHandle((sums + rest[-1].data).astype(np.float32), tl.float32)
 
     InterpreterBuilder.create_dot_scaled = dot_scaled
+    if own is None:  # 3.6 also wants the elements' names as constants, which only its compiler makes them.
+        checked = TritonSemantic.dot_scaled
+
+        def with_constants(self, *arguments):
+            return checked(self, *(tl.constexpr(value) if isinstance(value, str) else value for value in arguments))
+
+        TritonSemantic.dot_scaled = with_constants
+
+
+def scaling_rows_on_the_cpu():
+    """torch 2.11's FP8 product takes a scale for each row on a GPU alone. There, this stands in for it."""
+
+    def scaled_mm(a, b, a_scales, b_scales, bias, out_dtype):
+        assert (a_scales.shape, b_scales.shape) == ((len(a), 1), (1, b.shape[1]))
+        sums = a.float() @ b.float() * a_scales * b_scales
+        return (sums if bias is None else sums + bias).to(out_dtype)
+
+    return nullcontext() if _takes_row_scales() else mock.patch("torch._scaled_mm", scaled_mm)
+
+
+@cache
+def _takes_row_scales():
+    values, scales = torch.zeros(16, 16, dtype=torch.float8_e4m3fn), torch.ones(16, 1)
+    try:
+        torch.ops.aten._scaled_mm(values, values.T, scales, scales.T, out_dtype=torch.bfloat16)
+    except RuntimeError as error:
+        return "per-tensor" not in str(error)
+    return True
 
 
 @contextmanager
