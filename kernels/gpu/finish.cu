@@ -72,4 +72,5 @@ MX_DEVICE void finish(const Finish& p) {
 
 }  // namespace mx
 
-MX_KERNEL(MX_THREADS, 1024) mx_finish(const mx::Finish p) { mx::finish(p); }
+// 1024 resident threads would leave too few registers on sm_100.
+MX_KERNEL(MX_THREADS, 768) mx_finish(const mx::Finish p) { mx::finish(p); }
