@@ -185,6 +185,11 @@ def _is_plain_zip(path: Path) -> bool:
         return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
+def _is_legacy(path: Path) -> bool:
+    with path.open("rb") as file:
+        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
+
+
 def _held(name: str, tensor: Tensor) -> Entry:
     return Entry(Form.of(tensor), lambda: tensor.detach().clone(), (name,))
 
@@ -195,6 +200,11 @@ def _unpickle(path: Path, **options: Any) -> dict[str, Tensor]:
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError) as error:
         if "GLOBAL" in str(error):
             fault = "holds Python objects, and loading them could run code; save only its state_dict"
+        elif "not in the zipfile format" in str(error) and _is_legacy(path):
+            fault = (
+                f"is in PyTorch's format from before 1.6, which torch {torch.__version__} cannot open safely; "
+                "load it under torch 2.13 or earlier and save it again"
+            )
         else:
             fault = "is truncated or damaged; download it again"
         raise ValueError(f"{path} {fault}") from error

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 
 import pytest
 import torch
@@ -220,6 +221,14 @@ def test_our_layout_holds_any_packed_tensor(tmp_path_factory, format, shape, axi
     assert empty.value._spec.scale_rule == "floor"
 
 
+def torch_opens_safely(path):
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("container", ["safetensors", "zip", "legacy", "nested"])
 def test_single_files(container, dtype, tmp_path, out):
@@ -232,6 +241,10 @@ def test_single_files(container, dtype, tmp_path, out):
         tensors["3.weight"] = torch.cat([tensors["3.weight"] * 2, tensors["3.weight"]])[32:]
         content = {"epoch": 3, "state_dict": tensors} if container == "nested" else tensors
         torch.save(content, path, _use_new_zipfile_serialization=container != "legacy")
+    if container == "legacy" and not torch_opens_safely(path):
+        with pytest.raises(ValueError, match=r"format from before 1\.6.*save it again"):
+            mx.quantize_checkpoint(path, out, "mxfp4")
+        return
     mx.quantize_checkpoint(path, out, "mxfp4")
     mx.convert(model, "mxfp4")
     assert_same_weights(mx.load(out, model=plain_model().to(dtype)), model)
