@@ -87,7 +87,8 @@ def forwarded(build):
 
     def noted(tensor):
         storage = tensor.untyped_storage()
-        storages[storage.data_ptr(), storage.nbytes()] = storage
+        if not tensor.is_meta:  # Its address is 0, so the server would take every small number for a pointer into it.
+            storages[storage.data_ptr(), storage.nbytes()] = storage
         return data_ptr(tensor)
 
     def call(name, arguments):
