@@ -15,7 +15,7 @@ from mxtensor._calibration.solver import Grid, solve
 from mxtensor._calibration.statistics import FEWEST_TOKENS, Statistics, token_emphasis
 from mxtensor._calibration.structure import Structure
 from mxtensor._formats import Format
-from mxtensor._inference.jobs import Job, fused_jobs, shared_global_scale
+from mxtensor._inference.jobs import Job, fused_jobs, shared_global_scale, without_expert_number
 from mxtensor._tensor import BlockScaledTensor, quantize
 
 # Experts are solved together until they have about this many outputs: enough to hide Python's overhead, and on a
@@ -34,6 +34,8 @@ class Gptq:
         self._jobs, self._batches = jobs, batches
         self._emphasis = [token_emphasis(batch.token_mask()) for batch in batches]
         self._structure = Structure(model, jobs, batches[0])
+        # A token that takes another route drifts by a jump. Fitting those cost Granite its attention sink.
+        self._corrects_drift = not any(map(_holds_experts, jobs))
         self._global_scales: dict[str, Tensor | None] = {}
         for group in (group for group in fused_jobs(jobs) if len(group) > 1):
             scale = shared_global_scale([job.weight.tensor for job in group], "search")
@@ -85,7 +87,8 @@ class Gptq:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Rounds the jobs of a block or of the whole model. For a block, returns both models' outputs from it."""
         stages = self._structure.stages(jobs)
-        original_outputs, original_inputs = run_original(module, original, stages, to_the_end=is_block)
+        original_calls = original if self._corrects_drift else ()
+        original_outputs, original_inputs = run_original(module, original_calls, stages, to_the_end=is_block)
         segment, in_play = Segment(module, quantized, jobs), jobs if is_block else self._jobs
         for stage in stages if is_block else progress(stages, "gptq", "layer"):
             with self._as_rounded(in_play):
@@ -93,7 +96,8 @@ class Gptq:
             for feed in stage.feeds:
                 self._round_feed(feed, gathered.pop(feed[0].weight.name))
         with self._as_rounded(in_play):
-            return original_outputs, segment.outputs() if is_block else []
+            outputs = segment.outputs() if is_block else []
+        return original_outputs or outputs, outputs
 
     def _round_feed(self, feed: list[Job], statistics: Statistics) -> None:
         starved = statistics.starved()
@@ -127,6 +131,10 @@ class Gptq:
             )
             for part, own_data, own_codes in zip(parts, data.split(heights, 1), codes.split(heights, 1), strict=True):
                 part.data[chosen], part.scale[chosen] = own_data, own_codes
+
+
+def _holds_experts(job: Job) -> bool:
+    return job.weight.tensor.dim() == 3 or without_expert_number(job.weight.name) != job.weight.name
 
 
 def _as_stack(tensor: Tensor) -> Tensor:

@@ -121,6 +121,19 @@ def test_each_layer_is_fed_by_the_quantized_layers_before_it():
     assert model[3].weight._input_scale.unique().item() == pytest.approx(2 * hidden / (6 * 448), rel=1e-4)
 
 
+@pytest.mark.parametrize("kind, corrected", [("llama", True), ("mixtral", False)])
+def test_drift_is_made_up_for_only_where_no_token_is_routed(kind, corrected, monkeypatch):
+    solve, drifts = gptq.solve, []
+
+    def noting(weights, hessians, drift, grid):
+        drifts.append(drift is not None)
+        return solve(weights, hessians, drift, grid)
+
+    monkeypatch.setattr(gptq, "solve", noting)
+    converted(tiny_model(kind), "nvfp4", calibration=tokens(2))
+    assert set(drifts) == {corrected}
+
+
 def test_a_layer_makes_up_for_the_error_of_those_before_it():
     original, (unseen, *batches) = mlp(), low_rank(9)
     formats = {"0": "mxfp4", "3": "mxint8"}
