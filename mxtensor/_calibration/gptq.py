@@ -34,7 +34,7 @@ class Gptq:
         self._jobs, self._batches = jobs, batches
         self._emphasis = [token_emphasis(batch.token_mask()) for batch in batches]
         self._structure = Structure(model, jobs, batches[0])
-        # A token that takes another route drifts by a jump. Fitting those cost Granite its attention sink.
+        # A token that takes another route drifts by a jump. Fitting those can cost a model its attention sink.
         self._corrects_drift = not any(map(_holds_experts, jobs))
         self._global_scales: dict[str, Tensor | None] = {}
         for group in (group for group in fused_jobs(jobs) if len(group) > 1):
