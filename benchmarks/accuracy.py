@@ -1,13 +1,16 @@
-"""KL divergence from the original model, for each method beside torchao, weight-only and with FP4 activations.
+"""KL divergence from the original model, for each method beside its peers, weight-only and with FP4 activations.
 
 python -m benchmarks.accuracy MODEL --calibration valid.txt --text test.txt python-topics
+python -m benchmarks.accuracy MODEL --calibration valid.txt --method llm-compressor --llm-compressor VENV/bin/python
 python -m benchmarks.accuracy MODEL --calibration valid.txt --cost
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -30,6 +33,8 @@ from mxtensor._tensor import BlockScaledTensor, with_activations
 
 # English of another kind than Wikipedia's, which every Python carries.
 PYTHON_TOPICS = "python-topics"
+OWN_METHODS = ("rtn", "search", "gptq")
+LLM_COMPRESSOR = "llm-compressor"
 
 
 def torchao_cast(matrices: Tensor, format: str) -> BlockScaledTensor:
@@ -47,15 +52,42 @@ def torchao_cast(matrices: Tensor, format: str) -> BlockScaledTensor:
     return mx.MXTensor.from_parts(theirs.qdata, theirs.scale.view(len(matrices), -1), format)
 
 
-def convert(model: Any, format: str, method: str, batches: list[Tensor]) -> None:
-    if method != "torchao":
+def llm_compressor_weights(
+    python: str, source: str, format: str, observer: str, batches: list[Tensor]
+) -> dict[str, BlockScaledTensor]:
+    """The packed weights of the checkpoint that llm-compressor's GPTQ writes from the same batches."""
+    script = Path(__file__).with_name("llm_compressor_gptq.py")
+    with TemporaryDirectory() as root:
+        data, folder = Path(root) / "batches.pt", Path(root) / "checkpoint"
+        torch.save(batches, data)
+        command = [python, script, source, data, folder, format, *filter(None, [observer])]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+        model, their_loss = mx.load(folder, torch.float32), float((folder / "loss.txt").read_text())
+    with torch.no_grad():
+        our_loss = model(input_ids=batches[0], labels=batches[0]).loss.item()
+    print(f"loss on one batch: {their_loss:.5f} in llm-compressor, {our_loss:.5f} as read here", file=sys.stderr)
+    if not math.isclose(our_loss, their_loss, rel_tol=1e-3):
+        raise RuntimeError("the checkpoint, as read here, is not the model that llm-compressor made")
+    return {name: tensor for name, tensor in model.named_parameters() if isinstance(tensor, BlockScaledTensor)}
+
+
+def convert(model: Any, format: str, method: str, batches: list[Tensor], options: argparse.Namespace) -> None:
+    if method in OWN_METHODS:
         report = mx.convert(model, format, format, method=method, calibration=batches if method == "gptq" else None)
         for name, note in report.notes.items():
             print(f"{name}: {note}", file=sys.stderr)
         return
-    for weight, _, _ in plan(model, format, None, None, None)[0]:
-        packed = torchao_cast(weight.tensor.detach().movedim(weight.axis, -1).contiguous(), format)
-        weight.replace(with_activations(packed.movedim(-1, weight.axis), format))
+    weights = [job.weight for job in plan(model, format, None, None, None)[0]]
+    if method == "torchao":
+        for weight in weights:
+            packed = torchao_cast(weight.tensor.detach().movedim(weight.axis, -1).contiguous(), format)
+            weight.replace(with_activations(packed.movedim(-1, weight.axis), format))
+        return
+    theirs = llm_compressor_weights(options.llm_compressor, options.model, format, method.partition(":")[2], batches)
+    if unlike := theirs.keys() ^ {weight.name for weight in weights}:
+        raise RuntimeError(f"only one of the two tools packs {sorted(unlike)}, so their figures would not compare")
+    for weight in weights:
+        weight.replace(with_activations(theirs[weight.name], format))
 
 
 @contextmanager
@@ -89,9 +121,9 @@ def compare_methods(model: Any, tokenizer: Any, batches: list[Tensor], options: 
         for format in options.format:
             for method in options.method:
                 with restoring_weights(model):
-                    start = time.process_time()
-                    convert(model, format, method, batches)
-                    print(f"{format} {method} took {time.process_time() - start:.0f} CPU seconds", file=sys.stderr)
+                    start = time.perf_counter()
+                    convert(model, format, method, batches, options)
+                    print(f"{format} {method} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
                     with weights_only(model):
                         print(f"{format} {method}, weight-only:", describe(model, baselines), flush=True)
                     if not options.weight_only:
@@ -116,10 +148,18 @@ def main() -> None:
     parser.add_argument("--text", nargs="+", default=[PYTHON_TOPICS])
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--format", nargs="+", choices=("nvfp4", "mxfp4"), default=["nvfp4", "mxfp4"])
-    parser.add_argument("--method", nargs="+", default=["torchao", "search", "gptq"], help="or rtn")
+    parser.add_argument(
+        "--method", nargs="+", default=["torchao", "search", "gptq"], help=f"or rtn, or {LLM_COMPRESSOR}[:OBSERVER]"
+    )
+    parser.add_argument("--llm-compressor", metavar="PYTHON", help="an interpreter that has llmcompressor")
     parser.add_argument("--weight-only", action="store_true")
     parser.add_argument("--cost", action="store_true", help="only measure gptq's time and memory")
     options = parser.parse_args()
+    for method in (method for method in options.method if method not in (*OWN_METHODS, "torchao")):
+        if method.partition(":")[0] != LLM_COMPRESSOR:
+            parser.error(f"unknown method {method}")
+        if options.llm_compressor is None:
+            parser.error(f"{method} needs --llm-compressor PYTHON")
     model, tokenizer = load_language_model(options.model, "float32")
     batches = calibration_batches(options.calibration, model, tokenizer, windows=options.calibration_windows)
     if options.cost:
