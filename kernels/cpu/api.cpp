@@ -12,7 +12,7 @@
 
 namespace mx {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, neon_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels, neon_kernels;
 
 namespace {
 
@@ -21,9 +21,10 @@ const Kernels* runnable(Index rank) {
 #ifdef MX_HAS_AVX2
   __builtin_cpu_init();
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
-                          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
-  if (has_avx512 && rank-- == 0) return &avx512_kernels;
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq");
+  if (has_avx512 && __builtin_cpu_supports("avx512vnni") && rank-- == 0) return &avx512_kernels;
+  if (has_avx512 && rank-- == 0) return &avx512bw_kernels;
   if (has_avx2 && rank-- == 0) return &avx2_kernels;
 #endif
 #if defined(MX_HAS_NEON) && defined(__linux__)

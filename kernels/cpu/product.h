@@ -90,7 +90,7 @@ inline Index cut_into_patches(const Product& p, Batch& batch) {
     Segment& segment = batch.segments[i];
     // Streamed weights that a second pass reads again must still be in cache.
     const bool one_pass = streams(p, segment) && segment.count <= STREAM_ROWS;
-    const Index widest = !streams(p, segment) ? STRIPE_COLUMNS : one_pass ? PATCH_COLUMNS : 2 * TILE_COLUMNS;
+    const Index widest = !streams(p, segment) ? STRIPE_COLUMNS : one_pass ? PATCH_COLUMNS : 4 * LANES;
     segment.patch_columns = min(share, widest);
     segment.first_patch = patches;
     patches += divide_up(p.columns, segment.patch_columns);

@@ -15,7 +15,7 @@
 namespace mx {
 namespace {
 
-#if defined(MX_ISA_avx512)
+#if defined(MX_ISA_avx512) || defined(MX_ISA_avx512bw)
 constexpr int LANES = 8, WIDE_LANES = 16;
 #elif defined(MX_ISA_avx2)
 constexpr int LANES = 8, WIDE_LANES = 8;
@@ -85,7 +85,7 @@ MX_INLINE void with_constant(Index count, const Body& body) {
 }  // namespace
 }  // namespace mx
 
-#if defined(MX_ISA_avx512)
+#if defined(MX_ISA_avx512) || defined(MX_ISA_avx512bw)
 #include "simd_avx2.h"
 #include "simd_avx512.h"
 #elif defined(MX_ISA_avx2)

@@ -6,7 +6,9 @@
 namespace mx {
 namespace {
 
-constexpr const char* ISA_NAME = WIDE_LANES > LANES ? "avx512" : "avx2";
+#ifdef MX_ISA_avx2
+constexpr const char* ISA_NAME = "avx2";
+#endif
 constexpr int TILE_SUMS = 12;
 constexpr bool HAS_WORD_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = true;
 

@@ -7,8 +7,9 @@
 namespace mx {
 namespace {
 
-constexpr Index TILE_COLUMNS = 2 * LANES;
-constexpr int TILE_VECTORS = TILE_COLUMNS / WIDE_LANES, TILE_ROWS = TILE_SUMS / TILE_VECTORS;
+constexpr int TILE_VECTORS = 2, TILE_ROWS = TILE_SUMS / TILE_VECTORS;
+constexpr Index TILE_COLUMNS = TILE_VECTORS * WIDE_LANES;
+constexpr int PARTS = TILE_COLUMNS / LANES;  // A panel is decoded LANES columns at a time.
 constexpr Index STRIPE_COLUMNS = 128;
 constexpr Index PANEL_BYTES = TILE_COLUMNS * SPAN * sizeof(float);
 
@@ -57,15 +58,16 @@ MX_INLINE void multiply_floats(const Byte* const* rows, Index start, Index depth
 
 // True weight values, global scale included: panel[k][column].
 struct FloatPanels {
-  static constexpr Index ROWS = TILE_ROWS, DEPTH = SPAN, ROW_BYTES = DEPTH * sizeof(float);
+  // AVX-512 has twice the registers. The integer tiles spend the rest on each block's sums.
+  static constexpr Index ROWS = TILE_ROWS * WIDE_LANES / LANES, DEPTH = SPAN, ROW_BYTES = DEPTH * sizeof(float);
 
   template <class F>
   static void decode_along(const Packed& b, Window window, Byte* panel) {
     alignas(64) float decoded[LANES][SPAN];
-    for (int half = 0; half < 2; ++half) {
+    for (int part = 0; part < PARTS; ++part) {
       for (int i = 0; i < LANES; ++i) {
         // Columns past the edge repeat the last one, and their sums are dropped.
-        const Index column = window.column + min<Index>(half * LANES + i, window.columns - 1);
+        const Index column = window.column + min<Index>(part * LANES + i, window.columns - 1);
         const PackedRow row = advance<F>(packed_row(b, window.group, column), window.start);
         prefetch_blocks<F>(row, DEPTH, DEPTH);
         decode_blocks<F>(row, window.depth, decoded[i]);
@@ -76,7 +78,7 @@ struct FloatPanels {
         for (int i = 0; i < LANES; ++i) square[i] = load<F32>(decoded[i] + k);
         transpose(square);
         MX_UNROLL
-        for (int i = 0; i < LANES; ++i) store(panel + (2 * (k + i) + half) * VECTOR_BYTES, square[i]);
+        for (int i = 0; i < LANES; ++i) store(panel + (PARTS * (k + i) + part) * VECTOR_BYTES, square[i]);
       }
     }
   }
@@ -84,13 +86,14 @@ struct FloatPanels {
   // Here the blocks run along the outputs, so each packed row is one line of every panel.
   template <class F>
   static void decode_across(const Packed& b, Window window, Byte* panels) {
-    alignas(64) float decoded[SPAN];
+    constexpr Index LINE_BYTES = TILE_COLUMNS * sizeof(float);
+    alignas(64) float decoded[SPAN] = {};  // The last panel may reach past the last block.
     for (Index k = 0; k < window.depth; ++k) {
       const PackedRow row = advance<F>(packed_row(b, window.group, window.start + k), window.column);
       prefetch_blocks<F>({row.data + 8 * b.data_row_stride, row.scale + 8 * b.scale_row_stride, 1}, 0, window.columns);
       decode_blocks<F>(row, window.columns, decoded);
       for (Index column = 0; column < window.columns; column += TILE_COLUMNS)
-        store(panels + column / TILE_COLUMNS * PANEL_BYTES + k * sizeof(Pair), load<Pair>(decoded + column));
+        std::memcpy(panels + column / TILE_COLUMNS * PANEL_BYTES + k * LINE_BYTES, decoded + column, LINE_BYTES);
     }
   }
 
@@ -103,7 +106,7 @@ struct FloatPanels {
 
   static __attribute__((noinline)) void multiply(const Byte* const* rows, Index count, Window window,
                                                  const Byte* panel, float* sums, Index pitch) {
-    with_constant<TILE_ROWS>(count, [&](auto height) MX_LAMBDA {
+    with_constant<ROWS>(count, [&](auto height) MX_LAMBDA {
       multiply_floats<height>(rows, window.start, window.depth, panel, sums, pitch);
     });
   }
@@ -117,18 +120,18 @@ struct FixedPanels {
   static constexpr int OCTETS = F::BLOCK / 8, CHUNK_BLOCKS = CHUNK / F::BLOCK;
 
   struct Block {
-    I32 weights[OCTETS][Encoding::WEIGHTS][2];
-    F32 scales[2];
+    I32 weights[OCTETS][Encoding::WEIGHTS][PARTS];
+    F32 scales[PARTS];
   };
   static_assert(sizeof(Block) * (DEPTH / F::BLOCK) <= PANEL_BYTES);
 
   static void decode_panel(const Packed& b, Window window, Block* blocks) {
     const Index block_count = divide_up(window.depth, F::BLOCK), bytes = F::bytes(block_count * F::BLOCK);
-    for (int half = 0; half < 2; ++half) {
+    for (int part = 0; part < PARTS; ++part) {
       const Byte* codes[LANES];
       alignas(64) float scales[LANES][DEPTH / F::BLOCK + LANES];
       for (int i = 0; i < LANES; ++i) {
-        const Index column = window.column + min<Index>(half * LANES + i, window.columns - 1);
+        const Index column = window.column + min<Index>(part * LANES + i, window.columns - 1);
         const PackedRow row = advance<F>(packed_row(b, window.group, column), window.start);
         prefetch_blocks<F>(row, DEPTH, DEPTH);
         codes[i] = row.data;
@@ -140,7 +143,7 @@ struct FixedPanels {
         for (int i = 0; i < LANES; ++i) square[i] = load<F32>(scales[i] + first);
         transpose(square);
         MX_UNROLL
-        for (int i = 0; i < LANES; ++i) blocks[first + i].scales[half] = square[i];
+        for (int i = 0; i < LANES; ++i) blocks[first + i].scales[part] = square[i];
       }
       for (Index byte = 0; byte < bytes; byte += VECTOR_BYTES) {
         U32 square[LANES];
@@ -153,7 +156,7 @@ struct FixedPanels {
           I32 weights[Encoding::WEIGHTS];
           Encoding::decode((U8)square[octet], weights);
           MX_UNROLL
-          for (int i = 0; i < Encoding::WEIGHTS; ++i) chunk[octet / OCTETS].weights[octet % OCTETS][i][half] = weights[i];
+          for (int i = 0; i < Encoding::WEIGHTS; ++i) chunk[octet / OCTETS].weights[octet % OCTETS][i][part] = weights[i];
         }
       }
     }
