@@ -27,7 +27,8 @@ PANEL_VALUES = 1 << 22  # A product decodes at most about this many weights at a
 
 
 def decode(codes: Tensor, values: tuple[float, ...]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float32, device=codes.device)[codes.int()]
+    table = torch.tensor(values, dtype=torch.float32, device=codes.device)
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 def divide(values: Tensor, divisor: float) -> Tensor:

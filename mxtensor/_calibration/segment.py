@@ -9,13 +9,18 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mxtensor._calibration.observer import Observer, Sighting, quick_products
 from mxtensor._calibration.running import Call, Enough, overriding
 from mxtensor._calibration.statistics import Statistics
 from mxtensor._calibration.structure import Stage, hidden_state, jobs_inside
 from mxtensor._inference.jobs import Job
+
+# Layers inside a child, such as an MLP's first, are far wider than the block, so only this much of theirs is kept.
+INNER_BYTES = 512 << 20
+
+Place = tuple[tuple[nn.Module, int], ...]  # The calls that lead to one: each a module, and which visit to it.
 
 
 def run_original(
@@ -41,15 +46,20 @@ def run_original(
 class Segment:
     """A block, or a whole model, with the quantized model's inputs to it.
 
-    A child that ran before any weight still to be rounded will always give the same output, which is so kept.
+    A child or layer that ran before any weight still to be rounded will always give the same output, which is so kept.
     """
 
     def __init__(self, module: nn.Module, calls: Sequence[Call], jobs: Sequence[Job]) -> None:
         self.module, self.calls = module, calls
         self.pending = {job.weight.name: job.weight for job in jobs}
-        self._children = [child for child in module.children() if jobs_inside(child, jobs)]
-        self._kept: dict[tuple[int, nn.Module, int], Any] = {}
-        self._visits: Counter[nn.Module] = Counter()
+        children = [child for child in module.children() if jobs_inside(child, jobs)]
+        owners = {use.module for job in jobs for use in job.weight.uses}
+        layers = (layer for child in children for layer in child.modules() if layer in owners)
+        self._watched = list(dict.fromkeys([*children, *layers]))
+        self._kept: list[dict[Place, Any]] = [{} for _ in calls]
+        self._inner_bytes = 0
+        self._place: Place = ()
+        self._visits: Counter[tuple[Place, nn.Module]] = Counter()
         self._settled = True
 
     def gather(
@@ -87,16 +97,38 @@ class Segment:
         self._settled = keep
         self._visits.clear()
         with ExitStack() as stack:
-            for child in self._children:
+            for child in self._watched:
                 stack.enter_context(overriding(child, "forward", partial(self._recall, batch, child, child.forward)))
             return self.calls[batch].run(self.module)
 
     def _recall(self, batch: int, child: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._visits[child] += 1
-        key = batch, child, self._visits[child]
-        if key not in self._kept:
-            output = forward(*args, **kwargs)
-            if not self._settled:
+        outer, kept = self._place, self._kept[batch]
+        self._visits[outer, child] += 1
+        place = (*outer, (child, self._visits[outer, child]))
+        if place not in kept:
+            versions = _versions(args, kwargs)
+            with overriding(self, "_place", place):
+                output = forward(*args, **kwargs)
+            # A call that writes to its arguments cannot be skipped.
+            if not (self._settled and versions == _versions(args, kwargs) and self._keep(kept, place, output)):
                 return output
-            self._kept[key] = output
-        return tree_map_only(Tensor, Tensor.clone, self._kept[key])
+        return tree_map_only(Tensor, Tensor.clone, kept[place])
+
+    def _keep(self, kept: dict[Place, Any], place: Place, output: Any) -> bool:
+        """Keeps an output, if there is room, in place of those that it was made from."""
+        for inner in [other for other in kept if other[: len(place)] == place]:
+            self._inner_bytes -= _bytes(kept.pop(inner))
+        if len(place) > 1:
+            if self._inner_bytes + _bytes(output) > INNER_BYTES:
+                return False
+            self._inner_bytes += _bytes(output)
+        kept[place] = output
+        return True
+
+
+def _versions(*arguments: Any) -> list[int]:
+    return [leaf._version for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and not leaf.is_inference()]
+
+
+def _bytes(output: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor))

@@ -156,6 +156,26 @@ def test_shortcuts_do_not_change_the_result(kind, monkeypatch):
     assert_same_weights(quick, converted(original, "nvfp4", calibration=batches)[0])
 
 
+def test_a_rounded_layer_runs_once_a_batch_while_there_is_room_to_keep_its_output(monkeypatch):
+    original, batches, linear, products = tiny_model("llama"), tokens(2), nn.Linear.forward, []
+
+    def counted(layer, x):
+        products[-1] += is_packed(layer.weight)
+        return linear(layer, x)
+
+    monkeypatch.setattr(nn.Linear, "forward", counted)
+    models, one_output = [], batches[0].numel() * original.config.intermediate_size * 4
+    for room in (segment.INNER_BYTES, one_output, 0):
+        monkeypatch.setattr(segment, "INNER_BYTES", room)
+        products.append(0)
+        models.append(converted(original, "nvfp4", calibration=batches)[0])
+    # A block has seven layers. With no room, all but the last of its attention and of its MLP run twice.
+    passes = len(batches) * len(original.model.layers)
+    assert 7 * passes == products[0] < products[1] < products[2] == 12 * passes
+    assert_same_weights(models[0], models[1])
+    assert_same_weights(models[0], models[2])
+
+
 class Tangled(nn.Module):
     def __init__(self, wiring):
         super().__init__()
@@ -190,6 +210,25 @@ def test_models_whose_blocks_form_no_chain_are_run_whole(wiring, monkeypatch):
     assert error_of(model, original, unseen) < 0.7 * error_of(converted(original, "nvfp4")[0], original, unseen)
     monkeypatch.setattr("mxtensor._calibration.structure._likely_blocks", lambda model, jobs: [])
     assert_same_weights(model, converted(original, "nvfp4", calibration=batches)[0])
+
+
+class AddsInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixer, self.tail = Mixer(), nn.Linear(64, 64)
+
+    def forward(self, x):
+        self.mixer(x, None)
+        return self.tail(x)
+
+
+def test_a_child_that_writes_to_its_input_is_never_skipped(monkeypatch):
+    original = nn.Sequential(AddsInPlace(), AddsInPlace())
+    with torch.inference_mode():  # Such tensors have no version to compare.
+        batches = low_rank(2, 64)
+    quick, _ = converted(original, "nvfp4", calibration=batches)
+    monkeypatch.setattr(segment, "jobs_inside", lambda module, jobs: [])
+    assert_same_weights(quick, converted(original, "nvfp4", calibration=batches)[0])
 
 
 def test_torchs_own_attention_is_seen_into():
