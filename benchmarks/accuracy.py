@@ -24,11 +24,11 @@ import torch
 from torch import Tensor
 
 import mxtensor as mx
-from mxtensor._calibration.metrics import Baseline, restoring_weights
-from mxtensor._calibration.text import calibration_batches, evaluation_windows
 from mxtensor._cli.options import add_encoding_argument, load_language_model
-from mxtensor._inference.convert import plan
-from mxtensor._inference.weights import find_weights
+from mxtensor._evaluation.metrics import Baseline, restoring_weights
+from mxtensor._model.weights import find_weights
+from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
+from mxtensor._quantization.convert import plan
 from mxtensor._tensor import BlockScaledTensor, with_activations
 
 # English of another kind than Wikipedia's, which every Python carries.

@@ -10,7 +10,7 @@ from itertools import cycle
 
 import torch
 
-from mxtensor._inference.report import format_table
+from mxtensor._quantization.report import format_table
 
 CACHE_BYTES = 200 << 20  # Rotating through this much keeps weights out of any last-level cache.
 SAMPLE_SECONDS = 0.02

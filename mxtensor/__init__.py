@@ -5,7 +5,7 @@ from importlib import import_module as _import_module
 
 from mxtensor._backends.selection import use_backends
 from mxtensor._formats import Format
-from mxtensor._inference.convert import convert
+from mxtensor._quantization.convert import convert
 from mxtensor._tensor import MXTensor, NVFP4Tensor, explain, quantize
 from mxtensor._tensor.pickling import _unpickle as _unpickle
 

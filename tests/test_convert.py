@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import mxtensor as mx
-from mxtensor._inference import convert as conversion
-from mxtensor._inference.memory import release_file_pages
+from mxtensor._model.memory import release_file_pages
+from mxtensor._quantization import convert as conversion
 from tests.support.models import dense_twin, tiny_model
 from tests.support.numerics import assert_equal, assert_product, assert_same_bytes, is_packed, relative_error, varied
 from tests.support.spies import OperatorCalls

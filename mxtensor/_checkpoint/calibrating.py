@@ -11,14 +11,14 @@ from typing import Any
 from torch import nn
 
 from mxtensor._checkpoint.entries import Entry
-from mxtensor._checkpoint.folders import Location
+from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.loading import load_model
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._checkpoint.streaming import Quantization, rounding_error
 from mxtensor._checkpoint.tokenizer import load_tokenizer
 from mxtensor._formats import NVFP4
-from mxtensor._inference.convert import convert
+from mxtensor._quantization.convert import convert
 from mxtensor._tensor import BlockScaledTensor
 
 Calibration = Iterable[Any] | Location | Callable[[Any, Any], Iterable[Any]]
@@ -30,7 +30,7 @@ def from_text(calibration: Calibration | None, encoding: str | None) -> Calibrat
         if encoding is not None:
             raise ValueError("encoding is that of a calibration file; give the file's name too, or leave it out")
         return calibration
-    from mxtensor._calibration.text import calibration_batches
+    from mxtensor._quantization.calibration.text import calibration_batches
 
     return partial(calibration_batches, os.fspath(calibration), encoding=encoding)
 

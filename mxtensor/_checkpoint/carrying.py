@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mxtensor._checkpoint.folders import Location, left_on_the_hub
-from mxtensor._checkpoint.side_files import CHECKPOINT_FILES, is_part_of_a_model, side_files
+from mxtensor._checkpoint.files.folders import Location, left_on_the_hub
+from mxtensor._checkpoint.files.side_files import CHECKPOINT_FILES, is_part_of_a_model, side_files
+from mxtensor._checkpoint.files.target import Replacement, Target
 from mxtensor._checkpoint.source import Checkpoint
-from mxtensor._checkpoint.target import Replacement, Target
 
 MOST_KEPT_NAMED = 20
 

@@ -16,7 +16,7 @@ from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.limits import MAX_COMPUTED_BYTES
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.source import Checkpoint
-from mxtensor._inference.weights import Role
+from mxtensor._model.weights import Role
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.copies import in_preferred_layout
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxtensor._checkpoint.containers import read_json
 from mxtensor._checkpoint.entries import Form, canonical_parts
+from mxtensor._checkpoint.files.containers import read_json
+from mxtensor._checkpoint.files.folders import GENERATION_CONFIG, Location
 from mxtensor._checkpoint.fitting import checked_loaders, fitted, listed, unused_tensors
-from mxtensor._checkpoint.folders import GENERATION_CONFIG, Location
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.skeleton import UnknownModel, build_skeleton, is_transformers_model
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint

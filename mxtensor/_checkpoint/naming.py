@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mxtensor._checkpoint.entries import Entry, Form
 from mxtensor._checkpoint.skeleton import is_transformers_model
 from mxtensor._extras import require
-from mxtensor._inference.weights import Role, Weight, find_weights
+from mxtensor._model.weights import Role, Weight, find_weights
 
 ONE_EXPERT = re.compile(r"(?P<block>.*\.|)(?P<expert>\d+)\.((?P<layer>[^.]+)\.)?(?P<kind>weight|bias)")
 # The parameter that holds each of an expert's layers, with the layer's place in it and how many it holds.

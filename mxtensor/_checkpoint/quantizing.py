@@ -12,22 +12,22 @@ import mxtensor
 from mxtensor._checkpoint.calibrating import Calibration, as_if_calibrated, convert_in_memory, from_text
 from mxtensor._checkpoint.carrying import carried_files, replacement_notes
 from mxtensor._checkpoint.experts import join_experts
+from mxtensor._checkpoint.files.folders import Location
+from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries
-from mxtensor._checkpoint.folders import Location
-from mxtensor._checkpoint.layouts import GptOss, writable_layout
-from mxtensor._checkpoint.layouts.base import Layout
 from mxtensor._checkpoint.loading import generation_config
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.report import CheckpointReport, Layer
+from mxtensor._checkpoint.schemes import GptOss, writable_layout
+from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.skeleton import is_transformers_model, skeleton_or_guess
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import Quantization, Request
-from mxtensor._checkpoint.target import Target
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._extras import require
-from mxtensor._inference.choice import Filter, Formats
-from mxtensor._inference.convert import checked_method
+from mxtensor._quantization.choice import Filter, Formats
+from mxtensor._quantization.convert import checked_method
 
 
 def quantize_checkpoint(

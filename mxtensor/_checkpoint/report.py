@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mxtensor._checkpoint.entries import Form, name_of
-from mxtensor._inference.report import format_bytes, format_table
+from mxtensor._quantization.report import format_bytes, format_table
 
 
 def folded(names: Iterable[str], kind: Callable[[str], Hashable], each: bool) -> dict[tuple[str, Hashable], list[str]]:

@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 
 from mxtensor._checkpoint.entries import Entry, dtype_name
-from mxtensor._checkpoint.folders import GENERATION_CONFIG, Location
-from mxtensor._checkpoint.layouts import writable_layout
+from mxtensor._checkpoint.files.folders import GENERATION_CONFIG, Location
+from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.loading import summarized
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, plan_output
+from mxtensor._checkpoint.schemes import writable_layout
 from mxtensor._checkpoint.skeleton import is_transformers_model
-from mxtensor._checkpoint.target import Target
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._tensor import BlockScaledTensor
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from mxtensor._checkpoint.entries import Form
-from mxtensor._checkpoint.folders import CONFIG
+from mxtensor._checkpoint.files.folders import CONFIG
 from mxtensor._checkpoint.limits import TooLarge, limited_building
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._extras import require

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from mxtensor._checkpoint.containers import Contents, read_json
 from mxtensor._checkpoint.entries import Entry, dtype_name, natural_order
-from mxtensor._checkpoint.folders import CONFIG, MODELOPT_CONFIG, Location, find_weights_file, locate, read_shards
-from mxtensor._checkpoint.layouts import detect_layout, fp8
-from mxtensor._checkpoint.layouts.base import Layout, Stored
+from mxtensor._checkpoint.files.containers import Contents, read_json
+from mxtensor._checkpoint.files.folders import CONFIG, MODELOPT_CONFIG, Location, find_weights_file, locate, read_shards
+from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._checkpoint.limits import MAX_CONFIG_BYTES, check_config
-from mxtensor._checkpoint.watch import Watch
+from mxtensor._checkpoint.schemes import detect_layout, fp8
+from mxtensor._checkpoint.schemes.base import Layout, Stored
 from mxtensor._formats import FLOAT_DTYPES
 
 # Parts of packed weights. Any that the layout left over would be mistaken for a tensor in its own right.

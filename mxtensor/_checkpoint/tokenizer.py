@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mxtensor._checkpoint.containers import check_not_a_pointer
-from mxtensor._checkpoint.side_files import SETTINGS, copy_side_file, is_odd_json, side_files
+from mxtensor._checkpoint.files.containers import check_not_a_pointer
+from mxtensor._checkpoint.files.side_files import SETTINGS, copy_side_file, is_odd_json, side_files
 from mxtensor._extras import require
 
 

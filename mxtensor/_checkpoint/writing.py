@@ -9,18 +9,18 @@ from pathlib import Path
 
 from torch import Tensor
 
-from mxtensor._checkpoint.containers import Contents, write_safetensors
 from mxtensor._checkpoint.entries import Entry, Form
+from mxtensor._checkpoint.files.containers import Contents, write_safetensors
+from mxtensor._checkpoint.files.folders import CONFIG
+from mxtensor._checkpoint.files.side_files import copy_side_file, mark_as_copied
+from mxtensor._checkpoint.files.staging import Stage, staged
+from mxtensor._checkpoint.files.target import Replacement, Target
+from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._checkpoint.fitting import checked_loaders
-from mxtensor._checkpoint.folders import CONFIG
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import Output
-from mxtensor._checkpoint.side_files import copy_side_file, mark_as_copied
 from mxtensor._checkpoint.source import assemble
-from mxtensor._checkpoint.staging import Stage, staged
-from mxtensor._checkpoint.target import Replacement, Target
-from mxtensor._checkpoint.watch import Watch
-from mxtensor._inference.fusion import fused_sets
+from mxtensor._quantization.fusion import fused_sets
 from mxtensor._tensor import BlockScaledTensor
 
 

@@ -15,7 +15,7 @@ from mxtensor._backends.interface import Problem, describe_device
 from mxtensor._backends.selection import explain_problem
 from mxtensor._cli.options import format_argument
 from mxtensor._formats import NVFP4
-from mxtensor._inference.report import format_table
+from mxtensor._quantization.report import format_table
 
 SIZE = 4096
 

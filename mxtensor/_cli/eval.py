@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mxtensor
-from mxtensor._checkpoint.side_files import is_part_of_a_model
+from mxtensor._checkpoint.files.side_files import is_part_of_a_model
 from mxtensor._cli.options import (
     DTYPES,
     add_encoding_argument,
@@ -25,12 +25,12 @@ from mxtensor._cli.options import (
 )
 from mxtensor._extras import require
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
-from mxtensor._inference.convert import METHODS, default_method
-from mxtensor._inference.report import format_bytes, format_table, model_bytes
+from mxtensor._quantization.convert import METHODS, default_method
+from mxtensor._quantization.report import format_bytes, format_table, model_bytes
 from mxtensor._tensor import BlockScaledTensor
 
 if TYPE_CHECKING:
-    from mxtensor._calibration.metrics import Baseline, Scores
+    from mxtensor._evaluation.metrics import Baseline, Scores
 
 JSON_VERSION = 1
 DEFAULT_FORMATS = (MXFP8, NVFP4, MXFP4)
@@ -66,8 +66,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from mxtensor._calibration.metrics import Baseline
-    from mxtensor._calibration.text import calibration_batches, evaluation_windows
+    from mxtensor._evaluation.metrics import Baseline
+    from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
 
     _check_options(options)
     device = choose_device(options.device)
@@ -96,7 +96,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _check_options(options: argparse.Namespace) -> None:
     """Whatever can be refused before the slow work begins."""
-    from mxtensor._calibration.reading import check_readable
+    from mxtensor._quantization.calibration.reading import check_readable
 
     if "gptq" in options.method and not options.calibration:
         raise ValueError("the gptq method needs data; add --calibration FILE, or --calibration self")
@@ -134,7 +134,7 @@ def _measure_checkpoint(folder: str, original: Any, baseline: Baseline) -> Resul
 
 
 def _measure_formats(model: Any, baseline: Baseline, batches: Any, options: argparse.Namespace) -> Iterator[Result]:
-    from mxtensor._calibration.metrics import restoring_weights
+    from mxtensor._evaluation.metrics import restoring_weights
 
     bits = options.bits_per_weight
     only_checkpoints = options.checkpoint and not (options.method or options.calibration or options.activations or bits)

@@ -13,7 +13,7 @@ import mxtensor
 from mxtensor._checkpoint.entries import Form
 from mxtensor._cli.options import DTYPES, choose_device, format_argument, load_language_model, positive_integer
 from mxtensor._extras import require
-from mxtensor._inference.report import format_bytes, model_bytes
+from mxtensor._quantization.report import format_bytes, model_bytes
 from mxtensor._tensor import BlockScaledTensor
 
 

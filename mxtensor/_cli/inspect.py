@@ -10,7 +10,7 @@ from mxtensor._checkpoint.entries import Form, dtype_name
 from mxtensor._checkpoint.report import folded, format_shape
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._cli.options import add_report_arguments
-from mxtensor._inference.report import format_bytes, format_table
+from mxtensor._quantization.report import format_bytes, format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from mxtensor._calibration.reading import checked_encoding
+from mxtensor._checkpoint.files.folders import CONFIG, STAGING
 from mxtensor._checkpoint.fitting import checked_loaders
-from mxtensor._checkpoint.folders import CONFIG, STAGING
 from mxtensor._checkpoint.loading import generation_config, load_model, summarized
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.skeleton import build_skeleton, parse_config
@@ -19,6 +18,7 @@ from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.tokenizer import load_tokenizer
 from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._quantization.calibration.reading import checked_encoding
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 

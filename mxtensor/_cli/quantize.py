@@ -9,12 +9,10 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from mxtensor._calibration.reading import check_readable
-from mxtensor._calibration.text import SELF, calibration_batches
 from mxtensor._checkpoint import quantize_checkpoint
 from mxtensor._checkpoint.calibrating import Calibration
-from mxtensor._checkpoint.layouts import WRITABLE
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE
+from mxtensor._checkpoint.schemes import WRITABLE
 from mxtensor._cli.options import (
     add_encoding_argument,
     add_report_arguments,
@@ -22,7 +20,9 @@ from mxtensor._cli.options import (
     format_argument,
     positive_integer,
 )
-from mxtensor._inference.convert import METHODS
+from mxtensor._quantization.calibration.reading import check_readable
+from mxtensor._quantization.calibration.text import SELF, calibration_batches
+from mxtensor._quantization.convert import METHODS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

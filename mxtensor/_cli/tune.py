@@ -15,14 +15,14 @@ import torch
 from mxtensor._backends import trials, tuning
 from mxtensor._backends.interface import Device, Problem, describe_device
 from mxtensor._backends.selection import preferred_layout
-from mxtensor._checkpoint.folders import CONFIG
+from mxtensor._checkpoint.files.folders import CONFIG
 from mxtensor._checkpoint.skeleton import skeleton_of
 from mxtensor._checkpoint.source import read_config
 from mxtensor._cli.options import DTYPES, choose_device, format_argument, positive_integer
 from mxtensor._extras import require
 from mxtensor._formats import NVFP4
-from mxtensor._inference.convert import plan
-from mxtensor._inference.weights import Role
+from mxtensor._model.weights import Role
+from mxtensor._quantization.convert import plan
 
 TOKENS = (1, 8, 16, 32, 64, 128, 512, 4096)
 # What configurations call the number of experts that a token goes to.

@@ -1,1 +1,1 @@
-"""Converting models for inference."""
+"""A path that stored pickles name."""

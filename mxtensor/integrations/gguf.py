@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._checkpoint.entries import Form, canonical_parts, check_finite
-from mxtensor._checkpoint.layouts.base import decode
+from mxtensor._checkpoint.schemes.base import decode
 from mxtensor._extras import require
 from mxtensor._formats import MXFP4, NVFP4, Format
 from mxtensor._layouts import pack_codes, unpack_codes

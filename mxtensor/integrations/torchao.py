@@ -13,7 +13,7 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from mxtensor import _layouts
 from mxtensor._formats import FORMATS, NVFP4, Format, resolve_rule
-from mxtensor._inference.weights import find_weights
+from mxtensor._model.weights import find_weights
 from mxtensor._tensor import BlockScaledTensor, from_parts, quantize, with_activations
 from mxtensor._tensor.base import compact_scale
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, fields
 
 from mxtensor._formats import FORMATS, Format
-from mxtensor._inference.convert import streaming_rule
+from mxtensor._quantization.convert import streaming_rule
 
 TRAINING_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
 TRAINING_RULES = ("floor", "rceil", "even", "ceil")

@@ -71,8 +71,8 @@ def test_methods_compare_side_by_side(saved, capsys):
 
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
 def test_a_saved_checkpoint_scores_as_it_did_in_memory(activations, saved, tmp_path, capsys):
-    from mxtensor._calibration.text import calibration_batches
     from mxtensor._cli.options import load_language_model
+    from mxtensor._quantization.calibration.text import calibration_batches
 
     _, folder, text = saved
     model, tokenizer = load_language_model(folder, None)

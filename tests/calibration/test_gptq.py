@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import mxtensor as mx
-from mxtensor._calibration import gptq, segment
-from mxtensor._calibration.running import Call, evaluating
-from mxtensor._calibration.structure import Structure
-from mxtensor._inference.convert import plan, streaming_rule
+from mxtensor._quantization.calibration import gptq, segment
+from mxtensor._quantization.calibration.running import Call, evaluating
+from mxtensor._quantization.calibration.structure import Structure
+from mxtensor._quantization.convert import plan, streaming_rule
 from tests.support.models import tiny_model
 from tests.support.numerics import assert_equal, assert_same_bytes, exact, is_packed, relative_error
 
@@ -151,7 +151,7 @@ def test_shortcuts_do_not_change_the_result(kind, monkeypatch):
             len(Structure(original, plan(original, "nvfp4", None, None, None)[0], Call((batches[0],), {})).blocks) == 2
         )
     quick, _ = converted(original, "nvfp4", calibration=batches)
-    monkeypatch.setattr("mxtensor._calibration.structure._likely_blocks", lambda model, jobs: [])
+    monkeypatch.setattr("mxtensor._quantization.calibration.structure._likely_blocks", lambda model, jobs: [])
     monkeypatch.setattr(segment, "jobs_inside", lambda module, jobs: [])
     assert_same_weights(quick, converted(original, "nvfp4", calibration=batches)[0])
 
@@ -208,7 +208,7 @@ def test_models_whose_blocks_form_no_chain_are_run_whole(wiring, monkeypatch):
     model, report = converted(original, "nvfp4", calibration=batches)
     assert len(report.converted) == 5 and not report.notes
     assert error_of(model, original, unseen) < 0.7 * error_of(converted(original, "nvfp4")[0], original, unseen)
-    monkeypatch.setattr("mxtensor._calibration.structure._likely_blocks", lambda model, jobs: [])
+    monkeypatch.setattr("mxtensor._quantization.calibration.structure._likely_blocks", lambda model, jobs: [])
     assert_same_weights(model, converted(original, "nvfp4", calibration=batches)[0])
 
 

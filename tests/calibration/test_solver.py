@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mxtensor as mx
-from mxtensor._calibration import solver
-from mxtensor._calibration.statistics import Statistics, token_emphasis
+from mxtensor._quantization.calibration import solver
+from mxtensor._quantization.calibration.statistics import Statistics, token_emphasis
 from mxtensor._tensor import from_parts
 from tests.support.numerics import FORMATS, assert_equal, exact, relative_error
 

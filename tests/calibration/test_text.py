@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import mxtensor as mx
-from mxtensor._calibration.reading import read_documents
-from mxtensor._calibration.text import calibration_batches, evaluation_windows
 from mxtensor._cli import main
 from mxtensor._cli.options import load_language_model
+from mxtensor._quantization.calibration.reading import read_documents
+from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
 from tests.support.models import save_with_tokenizer, tiny_model
 
 pytest.importorskip("chardet")

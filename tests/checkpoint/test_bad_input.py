@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mxtensor as mx
-from mxtensor._checkpoint import folders
+from mxtensor._checkpoint.files import folders
 from mxtensor._cli import main
 from tests.checkpoint.support import (
     assert_same_weights,

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import mxtensor as mx
-from mxtensor._checkpoint import staging, writing
-from mxtensor._checkpoint.target import Target
+from mxtensor._checkpoint import writing
+from mxtensor._checkpoint.files import staging
+from mxtensor._checkpoint.files.target import Target
 from tests.checkpoint.support import edit_tensors, file_bytes, plain_model, write_folder
 from tests.support.numerics import varied
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import mxtensor as mx
-from mxtensor._checkpoint import containers, streaming
+from mxtensor._checkpoint import streaming
+from mxtensor._checkpoint.files import containers
 from mxtensor._cli import main
 from tests.checkpoint.support import TOKENS, edit_json, edit_tensors, file_bytes, plain_model, write_folder
 from tests.checkpoint.test_bad_input import POINTER, UP, config, overwrite, tensor, without

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import mxtensor as mx
-from mxtensor._checkpoint.layouts.native import VERSION
+from mxtensor._checkpoint.schemes.native import VERSION
 from tests.checkpoint import released
 from tests.support.numerics import FORMATS, assert_equal, is_packed
 

@@ -1,0 +1,1 @@
+"""A checkpoint's files and folders, whatever tensors they hold."""

@@ -1,0 +1,84 @@
+"""The `mxtensor` layout, which holds any packed tensor exactly. docs/checkpoints.md specifies it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from mxtensor._checkpoint.entries import Entry, Form, dtype_name
+from mxtensor._checkpoint.files.containers import parse_json
+from mxtensor._checkpoint.schemes.base import Field, Fields, Layout, Modules, Stored
+from mxtensor._formats import FLOAT_DTYPES, NVFP4, Format, resolve_rule
+from mxtensor._layouts import block_count, row_bytes
+
+VERSION = 1
+
+
+class Native(Layout):
+    name = method = "mxtensor"
+
+    def fields(self, name: str, form: Form) -> Fields:
+        assert form.format is not None
+        data, scale = row_bytes(form.format, form.length), block_count(form.format, form.length)
+        fields = {
+            "data": Field(f"{name}.qdata", Form((*form.rows, data), torch.uint8)),
+            "scale": Field(f"{name}.block_scale", Form((*form.rows, scale), torch.uint8)),
+        }
+        for role, present in (("global_scale", form.format.has_global_scale), ("input_scale", form.static_input)):
+            if present:
+                fields[role] = Field(f"{name}.{role}", Form((*form.rows, 1), torch.float32))
+        return fields
+
+    def check(self, name: str, form: Form) -> None:
+        """It holds them all."""
+
+    def describe(self, modules: Modules) -> dict[str, Any]:
+        return {"quant_method": self.method, "version": VERSION}
+
+    def metadata(self, forms: Mapping[str, Form]) -> dict[str, str]:
+        tensors = {
+            name: {
+                "format": form.format.name,
+                "shape": form.shape,
+                "axis": form.axis,
+                "dtype": dtype_name(form.dtype),
+                "scale_rule": form.scale_rule or form.format.default_rule,
+                "activations": form.activations and form.activations.name,
+            }
+            for name, form in forms.items()
+            if form.format is not None
+        }
+        return {"format": "pt", "mxtensor": json.dumps({"version": VERSION, "tensors": tensors}, separators=(",", ":"))}
+
+    def read(self, stored: Stored) -> dict[str, Entry]:
+        texts = dict.fromkeys(metadata["mxtensor"] for metadata in stored.metadata if "mxtensor" in metadata)
+        records = [parse_json(text, f"the mxtensor metadata of {stored.path}") for text in texts]
+        for version in [stored.settings.get("version", VERSION), *(record["version"] for record in records)]:
+            check_version(version, stored.path)
+        tensors = {name: facts for record in records for name, facts in record["tensors"].items()}
+        return {name: self.entry(stored, name, _form(stored, name, facts)) for name, facts in tensors.items()}
+
+
+def check_version(version: object, origin: object) -> None:
+    if version != VERSION:
+        raise ValueError(
+            f"{origin} has version {version!r} of the mxtensor layout, and this release reads up to {VERSION}; "
+            "upgrade mxtensor"
+        )
+
+
+def _form(stored: Stored, name: str, facts: Mapping[str, Any]) -> Form:
+    try:
+        format, shape, axis = Format.named(facts["format"]), tuple(facts["shape"]), facts["axis"]
+        activations = None if facts["activations"] is None else Format.named(facts["activations"])
+        rule = resolve_rule(format, facts["scale_rule"])
+        if not all(type(number) is int and number >= 0 for number in (*shape, axis)) or axis >= len(shape):
+            raise ValueError(f"axis {axis} and shape {shape} do not describe a tensor")
+    except ValueError as error:
+        raise ValueError(f"cannot read {name} in {stored.path}: {error}") from None
+    dtype = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}[facts["dtype"]]
+    static_input = activations == NVFP4 and f"{name}.input_scale" in stored.unclaimed
+    return Form(shape, dtype, format, axis, activations, static_input, rule)

@@ -1,0 +1,147 @@
+"""Finds a model's weights, and tells what each one is for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mxtensor._model.memory import release_file_pages
+from mxtensor._tensor import BlockScaledTensor
+from mxtensor._tensor.copies import in_preferred_layout
+
+HEAD_NAMES = {"lm_head", "embed_out", "output_layer"}
+TOP_LEVEL_HEAD_NAMES = {"head", "output", "classifier", "score"}
+ROUTER_NAMES = {"gate", "router", "gating", "wg", "shared_expert_gate"}
+
+
+class Role(Enum):
+    """In order of caution: a tied weight takes the last role that any of its uses has."""
+
+    LINEAR = "linear layer"
+    EXPERTS = "experts"
+    HEAD = "output head"
+    EMBEDDING = "embedding"
+    ROUTER = "MoE router"
+    UNKNOWN = "not a weight of a known kind of layer"
+    UNSUPPORTED = "its layer has no packed kernel"
+
+
+class Use(NamedTuple):
+    """One place in the model that holds a weight."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    role: Role
+    axis: int  # The input axis, along which blocks run.
+
+    @property
+    def layer(self) -> str:
+        return self.name.removesuffix(".weight")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter of two or more dimensions. It holds no reference to the tensor, which can so be freed."""
+
+    uses: tuple[Use, ...]
+
+    @property
+    def name(self) -> str:
+        return self.uses[0].name
+
+    @property
+    def role(self) -> Role:
+        return max((use.role for use in self.uses), key=list(Role).index)
+
+    @property
+    def axis(self) -> int:
+        return self.uses[0].axis
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(self.uses[0].module, self.uses[0].attribute)
+
+    def replace(self, tensor: Tensor) -> None:
+        """Puts one frozen parameter in every place, which keeps ties."""
+        if isinstance(tensor, BlockScaledTensor):
+            tensor = in_preferred_layout(tensor)
+        parameter = nn.Parameter(tensor, requires_grad=False)
+        release_file_pages(self.tensor)
+        for use in self.uses:
+            setattr(use.module, use.attribute, parameter)
+
+
+def find_weights(model: nn.Module) -> list[Weight]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    heads = {id(head) for module in modules.values() if (head := _declared_head(module)) is not None}
+    uses: dict[int, list[Use]] = {}
+    for path, module in modules.items():
+        for attribute, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+            if nn.parameter.is_lazy(tensor) or tensor.dim() < 2:
+                continue
+            role, axis = _classify(path, module, attribute, tensor)
+            if role in (Role.LINEAR, Role.UNKNOWN) and _is_router(path, modules):
+                role = Role.ROUTER
+            elif role is Role.LINEAR and (id(module) in heads or _is_named_as_head(path)):
+                role = Role.HEAD
+            name = f"{path}.{attribute}" if path else attribute
+            uses.setdefault(id(tensor), []).append(Use(name, module, attribute, role, axis))
+    return [Weight(tuple(shared)) for shared in uses.values()]
+
+
+def _declared_head(module: nn.Module) -> nn.Module | None:
+    return module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None  # type: ignore[operator]
+
+
+def _is_named_as_head(path: str) -> bool:
+    return path.rpartition(".")[2] in HEAD_NAMES or path in TOP_LEVEL_HEAD_NAMES
+
+
+def _is_router(path: str, modules: dict[str, nn.Module]) -> bool:
+    parent, _, leaf = path.rpartition(".")
+    if "router" in path.split(".") or type(modules[path]).__name__.endswith("Router"):
+        return True
+    if leaf not in ROUTER_NAMES:
+        return False
+    # A dense MLP may have a `gate` too, so look for experts beside it.
+    block = modules[parent]
+    has_experts = any("expert" in name for name, _ in block.named_children())
+    return has_experts or any(tensor.dim() == 3 for tensor in block.parameters())
+
+
+def _classify(path: str, module: nn.Module, attribute: str, tensor: Tensor) -> tuple[Role, int]:
+    last = tensor.dim() - 1
+    if attribute == "weight" and tensor.dim() == 2:
+        if isinstance(module, nn.Linear):
+            return Role.LINEAR, 1
+        if any(base.__name__ == "Conv1D" for base in type(module).__mro__):
+            return Role.LINEAR, 0
+        if isinstance(module, nn.Embedding):
+            return Role.EMBEDDING if module.max_norm is None else Role.UNSUPPORTED, 1
+    if isinstance(module, nn.MultiheadAttention) and attribute.endswith("proj_weight"):
+        return Role.LINEAR, 1
+    if type(module).__module__.startswith("torch.nn.") and not isinstance(module, (nn.ParameterList, nn.ParameterDict)):
+        if type(module) is not nn.Module:
+            return Role.UNSUPPORTED, last
+    if tensor.dim() == 3 and "bias" not in attribute and _holds_experts(path, module, attribute):
+        return Role.EXPERTS, 1 if _inputs_come_first(module, attribute, tensor) else 2
+    return Role.UNKNOWN, last
+
+
+def _holds_experts(path: str, module: nn.Module, attribute: str) -> bool:
+    words = f"{path.rpartition('.')[2]} {type(module).__name__} {attribute}"
+    return hasattr(module, "is_transposed") or bool(re.search("expert|grouped|moe( |$)", words, re.IGNORECASE))
+
+
+def _inputs_come_first(module: nn.Module, attribute: str, tensor: Tensor) -> bool:
+    """Whether experts are (experts, in, out). A wrong guess costs speed, never correctness."""
+    if hasattr(module, "is_transposed"):
+        return bool(module.is_transposed)
+    hidden = getattr(module, "hidden_size", getattr(module, "hidden_dim", None))
+    hidden_axis = 2 if re.search("down|w2|out", attribute) else 1
+    return tensor.shape[hidden_axis] == hidden != tensor.shape[3 - hidden_axis]

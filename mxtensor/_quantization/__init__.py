@@ -1,0 +1,1 @@
+"""Packing a model's weights: the plan, its methods and its report."""

@@ -1,0 +1,141 @@
+"""GPTQ over a whole model: each layer is fed by the quantized ones before it, and aims at the original's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from mxtensor._formats import Format
+from mxtensor._quantization.calibration.progress import progress
+from mxtensor._quantization.calibration.running import Call, substituted
+from mxtensor._quantization.calibration.segment import Segment, run_original
+from mxtensor._quantization.calibration.solver import Grid, solve
+from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, Statistics, token_emphasis
+from mxtensor._quantization.calibration.structure import Structure
+from mxtensor._quantization.jobs import Job, scale_groups, without_expert_number
+from mxtensor._tensor import BlockScaledTensor, quantize
+
+# Experts are solved together until they have about this many outputs: enough to hide Python's overhead, and on a
+# CPU few enough to stay in its caches.
+OUTPUTS_AT_ONCE = {"cpu": 4096}
+OUTPUTS_AT_ONCE_ELSEWHERE = 65536
+
+
+class Gptq:
+    """Works out the packed weights. It leaves the model as it was."""
+
+    def __init__(self, model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call]) -> None:
+        self.packed: dict[str, BlockScaledTensor] = {}
+        self.largest_inputs: dict[str, float] = {}
+        self.starved: dict[str, list[int]] = {}
+        self._jobs, self._batches = jobs, batches
+        self._emphasis = [token_emphasis(batch.token_mask()) for batch in batches]
+        self._structure = Structure(model, jobs, batches[0])
+        # A token that takes another route drifts by a jump. Fitting those can cost a model its attention sink.
+        self._corrects_drift = not any(map(_holds_experts, jobs))
+        self._global_scales: dict[str, Tensor | None] = {}
+        for group in scale_groups(model, jobs):
+            scale = group.global_scale("search")
+            self._global_scales.update((job.weight.name, scale) for job in group.jobs)
+
+    def run(self) -> None:
+        before, inside, after = self._structure.divide(self._jobs)
+        self._round_outside_blocks(before)
+        if any(inside):
+            self._round_blocks(inside)
+        self._round_outside_blocks(after)
+        if all(self.is_wholly_starved(name) for name in self.packed):
+            raise ValueError(
+                f"the calibration data is too short: no weight met {FEWEST_TOKENS} tokens, or rows of input, "
+                "that are finite and not all zero; give more"
+            )
+
+    def is_wholly_starved(self, name: str) -> bool:
+        packed = self.packed[name]
+        return len(self.starved.get(name, ())) == (len(packed) if packed.dim() == 3 else 1)
+
+    def _as_rounded(self, jobs: Sequence[Job]) -> AbstractContextManager[None]:
+        rounded = [(job.weight, self.packed[job.weight.name]) for job in jobs if job.weight.name in self.packed]
+        return substituted(rounded)
+
+    def _round_outside_blocks(self, jobs: list[Job]) -> None:
+        if jobs:
+            self._round(self._structure.model, jobs, self._batches, self._batches, is_block=False)
+
+    def _round_blocks(self, jobs_by_block: list[list[Job]]) -> None:
+        structure = self._structure
+        calls = [structure.block_calls(batch) for batch in self._batches]
+        original = quantized = [batch[0].first for batch in calls]
+        if self.packed:
+            with self._as_rounded(self._jobs):
+                quantized = [structure.block_calls(batch)[0].first for batch in self._batches]
+        last = max(index for index, jobs in enumerate(jobs_by_block) if jobs)
+        for index in progress(range(last + 1), "gptq", "block"):
+            original, quantized = self._round(
+                structure.blocks[index],
+                jobs_by_block[index],
+                [batch[index].with_first(hidden) for batch, hidden in zip(calls, original, strict=True)],
+                [batch[index].with_first(hidden) for batch, hidden in zip(calls, quantized, strict=True)],
+                is_block=True,
+            )
+
+    def _round(
+        self, module: nn.Module, jobs: list[Job], original: Sequence[Call], quantized: Sequence[Call], is_block: bool
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Rounds the jobs of a block or of the whole model. For a block, returns both models' outputs from it."""
+        stages = self._structure.stages(jobs)
+        original_calls = original if self._corrects_drift else ()
+        original_outputs, original_inputs = run_original(module, original_calls, stages, to_the_end=is_block)
+        segment, in_play = Segment(module, quantized, jobs), jobs if is_block else self._jobs
+        for stage in stages if is_block else progress(stages, "gptq", "layer"):
+            with self._as_rounded(in_play):
+                gathered = segment.gather(stage, self._emphasis, original_inputs.get(stage.feeds[0][0].weight.name, {}))
+            for feed in stage.feeds:
+                self._round_feed(feed, gathered.pop(feed[0].weight.name))
+        with self._as_rounded(in_play):
+            outputs = segment.outputs() if is_block else []
+        return original_outputs or outputs, outputs
+
+    def _round_feed(self, feed: list[Job], statistics: Statistics) -> None:
+        starved = statistics.starved()
+        for job in feed:
+            name, weight = job.weight.name, job.weight
+            # This is the result wherever data is lacking, and the solver overwrites the rest.
+            self.packed[name] = quantize(
+                weight.tensor, job.format, weight.axis, "search", self._global_scales.get(name)
+            )
+            self.largest_inputs[name] = statistics.largest
+            if starved:
+                self.starved[name] = starved
+        fed = [matrix for matrix in range(len(statistics.tokens)) if matrix not in starved]
+        for format in dict.fromkeys(job.format for job in feed):
+            self._solve([job for job in feed if job.format == format], format, statistics, fed)
+
+    def _solve(self, jobs: list[Job], format: Format, statistics: Statistics, matrices: list[int]) -> None:
+        """Solves weights with one input as one tall matrix, so that they share its factorization."""
+        weights = [_as_stack(job.weight.tensor.detach().movedim(job.weight.axis, -1)) for job in jobs]
+        parts = [self.packed[job.weight.name]._parts.map(_as_stack) for job in jobs]
+        heights = [weight.shape[1] for weight in weights]
+        at_once = max(OUTPUTS_AT_ONCE.get(weights[0].device.type, OUTPUTS_AT_ONCE_ELSEWHERE) // sum(heights), 1)
+        for first in range(0, len(matrices), at_once):
+            chosen = matrices[first : first + at_once]
+            scales = [part.global_scale[chosen] for part in parts if part.global_scale is not None]
+            data, codes = solve(
+                torch.cat([weight[chosen] for weight in weights], 1),
+                statistics.hessians(chosen),
+                None if statistics.drift is None else statistics.drift[chosen],
+                Grid(format, torch.cat(scales, 1).mT if scales else None, weights[0].dtype),
+            )
+            for part, own_data, own_codes in zip(parts, data.split(heights, 1), codes.split(heights, 1), strict=True):
+                part.data[chosen], part.scale[chosen] = own_data, own_codes
+
+
+def _holds_experts(job: Job) -> bool:
+    return job.weight.tensor.dim() == 3 or without_expert_number(job.weight.name) != job.weight.name
+
+
+def _as_stack(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 3 else tensor.reshape(1, -1, tensor.shape[-1])
