@@ -17,7 +17,7 @@ from mxtensor._checkpoint.files.folders import CONFIG, INDEX, WEIGHTS
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout, Modules, Recipe
 from mxtensor._checkpoint.skeleton import is_transformers_model
-from mxtensor._quantization.fusion import fused_sets
+from mxtensor._model.fused import fused_sets
 
 DEFAULT_SHARD_SIZE = "2GB"
 MAX_SHARD_ENTRIES = 25_000  # Keeps a header far below what readers accept.

@@ -16,10 +16,11 @@ from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._layouts import Packed
+from mxtensor._model.fused import sharing_sets
 from mxtensor._ops import casts
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import Job, plan, streaming_rule
-from mxtensor._quantization.fusion import covering_scale, sharing_sets, with_global_scale
+from mxtensor._quantization.fusion import covering_scale, with_global_scale
 from mxtensor._tensor import BlockScaledTensor, with_activations
 
 SAMPLE_VALUES = 1 << 16  # The error of a weight is measured on about this many of its values.

@@ -20,7 +20,7 @@ from mxtensor._checkpoint.fitting import checked_loaders
 from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import Output
 from mxtensor._checkpoint.source import assemble
-from mxtensor._quantization.fusion import fused_sets
+from mxtensor._model.fused import fused_sets
 from mxtensor._tensor import BlockScaledTensor
 
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mxtensor._formats import Format
+from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Weight, find_weights
-from mxtensor._quantization.fusion import is_two_level, shared_global_scale, sharing_sets
+from mxtensor._quantization.fusion import is_two_level, shared_global_scale
 from mxtensor._tensor import BlockScaledTensor
 
 

@@ -9,8 +9,9 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Weight, find_weights
-from mxtensor._quantization.fusion import is_two_level, move_to_global_scale, shared_global_scale, sharing_sets
+from mxtensor._quantization.fusion import is_two_level, move_to_global_scale, shared_global_scale
 from mxtensor._tensor import BlockScaledTensor, quantize
 
 __all__ = ["merge_lora"]

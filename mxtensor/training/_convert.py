@@ -12,9 +12,9 @@ from types import CodeType
 from torch import Tensor, nn
 
 from mxtensor._formats import Format
+from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Role, Use, Weight, find_weights
 from mxtensor._quantization.choice import Filter, skip_reasons
-from mxtensor._quantization.fusion import sharing_sets
 from mxtensor._quantization.report import format_table
 from mxtensor.training._intercept import TARGETS, Target, converted_forward
 from mxtensor.training._recipe import Recipe, as_recipe, format_of

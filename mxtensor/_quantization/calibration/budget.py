@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 from mxtensor._formats import MXFP8, Format
 from mxtensor._layouts import round_up
+from mxtensor._model.fused import fused_keys
 from mxtensor._model.weights import Role
 from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.running import Call, substituted
-from mxtensor._quantization.fusion import fused_keys
 from mxtensor._quantization.jobs import Job, without_expert_number
 from mxtensor._tensor import quantize
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from mxtensor._backends.reference import global_scale_for
+from mxtensor._model.fused import fused_keys
 from mxtensor._quantization.calibration.observer import Observer, Sighting
 from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.running import Call
 from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, largest_input, token_emphasis
-from mxtensor._quantization.fusion import fused_keys
 from mxtensor._quantization.jobs import Job, without_expert_number
 
 # Inputs clip beyond this multiple of the largest seen. It costs one of the block scales' eighteen binades.
