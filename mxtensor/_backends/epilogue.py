@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends.examples import Arguments, example_for, sample, sample_offsets
-from mxtensor._backends.interface import Kernel, Problem
+from mxtensor._backends.interface import EVERYTHING, Kernel, Problem
 
 
 class Epilogue(NamedTuple):
@@ -67,4 +67,4 @@ def _example(problem: Problem) -> Arguments:
     return (e,)
 
 
-REFERENCE = Kernel("reference.finish", "finish", lambda problem: None, finish)
+REFERENCE = Kernel("reference.finish", "finish", EVERYTHING, lambda problem: None, finish)

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._formats import Format
-from mxtensor._layouts import CANONICAL, Packed
+from mxtensor._formats import FLOAT_DTYPES, FORMATS, Format
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
 
 
 @dataclass(frozen=True)
@@ -160,11 +160,42 @@ class Product(NamedTuple):
 Repeat = Callable[[Any, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None], Tensor]
 
 
+class Accepts(NamedTuple):
+    """The operands that a kernel takes. Whatever is not listed is declined, so a new format needs no branch here."""
+
+    formats: tuple[Format, ...]  # Of a cast, or of a product's weight.
+    layouts: tuple[str, ...] = (CANONICAL, SWIZZLED)
+    activations: tuple[Format, ...] | None = None  # Of a quantized left operand, where they differ from `formats`.
+    dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES  # Of dense operands and results.
+
+    def declines(self, problem: Problem) -> str | None:
+        lists: tuple[tuple[str, object, Sequence[object]], ...] = (
+            ("format", problem.format, self.formats),
+            ("activation format", problem.a_format, self.formats if self.activations is None else self.activations),
+            ("layout", problem.layout, self.layouts),
+            ("dtype", problem.dtype, self.dtypes),
+            ("result dtype", problem.out_dtype, self.dtypes),
+        )
+        for role, given, listed in lists:
+            if given is not None and given not in listed:
+                return f"the {role} is {given}, and it takes {', '.join(map(str, listed)) or 'none'}"
+        return None
+
+
+# The formats with a scale byte for each block of a row, which the general kernels are written for.
+BYTE_SCALED = Accepts(
+    tuple(map(Format.named, ("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8", "nvfp4")))
+)
+EVERYTHING = Accepts(tuple(FORMATS.values()), dtypes=(*FLOAT_DTYPES, torch.float64))
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str  # "<backend>.<kernel>"
     operation: str
-    declines: Callable[[Problem], str | None]
+    accepts: Accepts
+    # Why it cannot run a problem whose operands it accepts, such as for the device or the sizes; or None.
+    limits: Callable[[Problem], str | None]
     run: Callable[..., Any]
     # A product kernel that flattens the leading dimensions of a dense `a` itself, which saves two views.
     takes_any_rank: bool = False
@@ -181,3 +212,6 @@ class Kernel:
     @property
     def backend(self) -> str:
         return self.name.partition(".")[0]
+
+    def declines(self, problem: Problem) -> str | None:
+        return self.accepts.declines(problem) or self.limits(problem)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends.interface import Kernel, Product
+from mxtensor._backends.interface import EVERYTHING, Kernel, Product
 from mxtensor._formats import (
     E2M1,
     E4M3,
@@ -201,6 +201,6 @@ def product(p: Product) -> Tensor:
 
 
 KERNELS = tuple(
-    Kernel(f"reference.{run.__name__}", run.__name__, lambda problem: None, run)
+    Kernel(f"reference.{run.__name__}", run.__name__, EVERYTHING, lambda problem: None, run)
     for run in (quantize, dequantize, row_maxima, product)
 )

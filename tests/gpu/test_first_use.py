@@ -15,7 +15,7 @@ import torch.nn.functional as F
 import mxtensor as mx
 import mxtensor.training
 from mxtensor._backends import examples, first_use, reference, selection
-from mxtensor._backends.interface import Kernel, Problem
+from mxtensor._backends.interface import EVERYTHING, Kernel, Problem
 from mxtensor._backends.native import programs
 from mxtensor._backends.native.compilers import CompileError
 from mxtensor._formats import MXFP4, NVFP4
@@ -33,7 +33,7 @@ def offer(monkeypatch):
     monkeypatch.setattr(selection, "_faults", {})
 
     def offer(run, operation="product", declines=lambda problem: None, **options):
-        kernel = Kernel("vendor.planted", operation, declines, run, **options)
+        kernel = Kernel("vendor.planted", operation, EVERYTHING, declines, run, **options)
         monkeypatch.setattr("mxtensor._backends.vendor.KERNELS", (kernel,))
 
     with posing_as("sm_90"), mx.use_backends("vendor", "reference"):
@@ -173,7 +173,7 @@ def test_every_gpu_kernel_has_an_example_and_a_reference():
 
 
 def test_the_small_problem_is_of_the_same_kind():
-    kernel = Kernel("vendor.planted", "product", lambda problem: None, raises)
+    kernel = Kernel("vendor.planted", "product", EVERYTHING, lambda problem: None, raises)
     problem = Problem("product", CARDS["sm_100"], NVFP4, BF16, 5000, 2880, SWIZZLED, columns=7169, groups=32)
     small = replace(problem, rows=253, depth=1088, columns=257, groups=4)
     assert first_use.shrunk(kernel, problem) == small
@@ -183,7 +183,9 @@ def test_the_small_problem_is_of_the_same_kind():
 
 
 def test_a_kernel_that_takes_only_large_problems_is_still_checked_on_a_small_one():
-    kernel = Kernel("vendor.planted", "product", lambda problem: "narrow" if problem.columns < 9000 else None, raises)
+    kernel = Kernel(
+        "vendor.planted", "product", EVERYTHING, lambda problem: "narrow" if problem.columns < 9000 else None, raises
+    )
     problem = Problem("product", CARDS["sm_90"], NVFP4, BF16, 2**16, 2**14, columns=2**14)
     assert first_use.shrunk(kernel, problem) == replace(problem, rows=256, depth=1024, columns=256)
 

@@ -256,3 +256,11 @@ def test_tritons_kernels_pass_their_first_use_check(operation, more, format):
         with mx.use_backends(backend):
             kernels[backend] = selection.select(problem)
     assert first_use.find_fault(kernels["triton"], kernels["reference"], problem) is None
+
+
+@pytest.mark.parametrize("field", ["format", "a_format", "layout"])
+def test_what_a_kernel_does_not_list_is_declined(field):
+    unheard_of = "tiled" if field == "layout" else replace(MXFP4, name="tiled")
+    for kernel in selection.all_kernels():
+        problem = Problem(kernel.operation, CARDS["sm_100"], kernel.accepts.formats[0], BF16, 64, 64)
+        assert "is tiled, and it takes" in kernel.declines(replace(problem, **{field: unheard_of}))

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import mxtensor as mx
 from mxtensor._backends import reference, selection, trials, tuning
-from mxtensor._backends.interface import Kernel, Problem, describe_device
+from mxtensor._backends.interface import EVERYTHING, Kernel, Problem, describe_device
 from mxtensor._cli import main
 from mxtensor._formats import MXFP4, NVFP4
 from tests.support.backend_triton import interpreting
@@ -58,7 +58,9 @@ def card(monkeypatch):
         def candidates(problem):
             return [Tile(2), Tile(3)] if problem.rows != 7 else []
 
-        return Kernel(name, "product", lambda problem: None, run, settings=lambda _: Tile(1), candidates=candidates)
+        return Kernel(
+            name, "product", EVERYTHING, lambda problem: None, run, settings=lambda _: Tile(1), candidates=candidates
+        )
 
     def timer(trial, calls, pool):
         return cycle(state.times.get((trial.kernel.name, trial.settings.size), [100.0])).__next__

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxtensor._backends.cpu import core
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import Kernel, Problem, Product, Repeat
+from mxtensor._backends.interface import BYTE_SCALED, Kernel, Problem, Product, Repeat
 from mxtensor._formats import Format
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
 
@@ -20,8 +20,6 @@ THREADS, A, B_DATA, B_SCALE, B_GLOBAL, BIAS, OUT = 0, 10, 26, 29, 32, 35, 40  # 
 def declines(problem: Problem) -> str | None:
     if problem.device.type != "cpu":
         return f"the tensors are on {problem.device}"
-    if torch.float64 in (problem.dtype, problem.out_dtype):
-        return "it sums in float32, and the operands are float64"
     loaded = core.load()
     return loaded if isinstance(loaded, str) else None
 
@@ -118,8 +116,8 @@ def prepare_product(p: Product) -> Repeat | None:
 
 
 KERNELS = (
-    Kernel("cpu.quantize", "quantize", declines, quantize),
-    Kernel("cpu.dequantize", "dequantize", declines, dequantize),
-    Kernel("cpu.row_maxima", "row_maxima", declines, row_maxima),
-    Kernel("cpu.product", "product", declines, product, takes_any_rank=True, prepare=prepare_product),
+    Kernel("cpu.quantize", "quantize", BYTE_SCALED, declines, quantize),
+    Kernel("cpu.dequantize", "dequantize", BYTE_SCALED, declines, dequantize),
+    Kernel("cpu.row_maxima", "row_maxima", BYTE_SCALED, declines, row_maxima),
+    Kernel("cpu.product", "product", BYTE_SCALED, declines, product, takes_any_rank=True, prepare=prepare_product),
 )

@@ -1,6 +1,6 @@
 """The hand-written CUDA and HIP kernels of kernels/gpu, compiled for the card at first use."""
 
-from mxtensor._backends.interface import Kernel
+from mxtensor._backends.interface import BYTE_SCALED, Kernel
 from mxtensor._backends.native import decode, finish, matmul, mixed
 
 KERNELS = (
@@ -8,5 +8,5 @@ KERNELS = (
     matmul.FP8_KERNEL,
     mixed.KERNEL,
     matmul.EXACT_KERNEL,
-    Kernel("native.finish", "finish", finish.declines, finish.finish),
+    Kernel("native.finish", "finish", BYTE_SCALED, finish.declines, finish.finish),
 )

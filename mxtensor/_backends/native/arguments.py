@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from mxtensor import _compat
-from mxtensor._backends.interface import Device, Problem
+from mxtensor._backends.interface import Accepts, Device, Problem
 from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4
+from mxtensor._layouts import CANONICAL
 
 AMD_ARCHS = ("gfx942", "gfx950")
 TYPE_CODES = {dtype: code for code, dtype in enumerate(FLOAT_DTYPES)}
 FORMAT_CODES = {MXFP4: 0, NVFP4: 1, MXFP8: 2}
+DECODED = Accepts(tuple(FORMAT_CODES))
+CANONICAL_DECODED = DECODED._replace(layouts=(CANONICAL,))
 MAX_SIZE = 2**27  # Positions along one axis are 32-bit; addresses are not.
 MAX_ROW_STRIDE = 2**26  # The decode kernel reaches a block's rows by 32-bit distances.
 WIDE = 16  # Bytes that a kernel loads at once.
@@ -34,12 +37,8 @@ def card_declines(device: Device) -> str | None:
 
 def product_declines(problem: Problem) -> str | None:
     """What stops every native product."""
-    if problem.format not in FORMAT_CODES:
-        return f"it decodes {', '.join(map(str, FORMAT_CODES))}, and the weight is {problem.format}"
     if problem.across:
         return "it contracts only along the blocks"
-    if torch.float64 in (problem.dtype, problem.out_dtype):
-        return "it sums in float32, and the operands are float64"
     if max(problem.rows, problem.columns * (problem.groups or 1), problem.depth) > MAX_SIZE:
         return "the operands are too large for its grid"
     return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from mxtensor._backends.interface import Device, Problem, Product, Repeat
 from mxtensor._backends.native import expand, prepared, programs
 from mxtensor._backends.native.arguments import (
+    DECODED,
     FORMAT_CODES,
     LATER,
     TYPE_CODES,
@@ -155,4 +156,4 @@ def prepare(p: Product, problem: Problem) -> Repeat:
     return repeat
 
 
-KERNEL = prepared.kernel("native.decode", declines, prepare, settings=choose_settings, candidates=candidates)
+KERNEL = prepared.kernel("native.decode", DECODED, declines, prepare, settings=choose_settings, candidates=candidates)

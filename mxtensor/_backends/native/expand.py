@@ -41,8 +41,6 @@ LeftOperand = Callable[[Any, Tensor | None], tuple[Tensor, int]]
 
 def left_declines(problem: Problem) -> str | None:
     """Why a product's quantized left operand cannot be expanded."""
-    if problem.a_format not in FORMAT_CODES:
-        return f"it takes {', '.join(map(str, FORMAT_CODES))} activations, and these are {problem.a_format}"
     if problem.dtype is not None and problem.depth % 32:
         return f"it quantizes rows of a multiple of 32 values, and these have {problem.depth}"
     return None

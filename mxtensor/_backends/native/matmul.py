@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import BIAS_BY_ROW, Device, Problem, Product, Repeat
+from mxtensor._backends.interface import BIAS_BY_ROW, Accepts, Device, Problem, Product, Repeat
 from mxtensor._backends.native import driver, expand, prepared, programs
 from mxtensor._backends.native.arguments import (
+    CANONICAL_DECODED,
     LATER,
     TENSOR_MAP,
     address,
@@ -36,6 +37,7 @@ DOUBT_BYTES = 8  # For each tile.
 OPERAND_BOX, RESULT_BOX = (128, 128), (128, 16)
 FEWEST_ROWS = 768  # In each group. With fewer, expanding the weight costs more than FP8 saves.
 MOST_WEIGHT_BYTES = 1 << 30  # Of scratch.
+FITS_E4M3 = Accepts((MXFP4, MXFP8), (CANONICAL,))
 
 Parts = tuple[Tensor, Tensor | None, Tensor | None]
 # Takes both operands' parts, the bias and the offsets.
@@ -72,8 +74,6 @@ def _operands_decline(problem: Problem) -> str | None:
         return reason
     if problem.a_format is None:
         return "it needs quantized activations, and these are dense"
-    if problem.layout != CANONICAL:
-        return "it reads only canonical scales"
     if BIAS_BY_ROW in problem.options:
         return "it takes only a bias that is the same for every row"
     if problem.columns % 8 or 0 in (problem.rows, problem.columns, problem.depth, problem.groups):
@@ -97,8 +97,6 @@ def fp8_declines(problem: Problem) -> str | None:
         return f"it is for sm_89 and sm_90, and the tensors are on {problem.device}"
     if reason := _operands_decline(problem):
         return reason
-    if not {problem.a_format, problem.format} <= {MXFP8, MXFP4}:
-        return "only mxfp8 and mxfp4 operands fit in E4M3"
     if problem.out_dtype == torch.float32:
         return "the FP8 tensor cores keep too few bits for a float32 result"
     return _is_too_small(problem)
@@ -232,5 +230,7 @@ def grouped_contraction(problem: Problem, a: Packed, b: Packed, offsets: Tensor,
     return multiply(a[:3], b[:3], None, offsets)
 
 
-FP8_KERNEL = prepared.kernel("native.fp8_product", fp8_declines, partial(prepare, in_fp8=True))
-EXACT_KERNEL = prepared.kernel("native.expanded_product", exact_declines, partial(prepare, in_fp8=False))
+FP8_KERNEL = prepared.kernel("native.fp8_product", FITS_E4M3, fp8_declines, partial(prepare, in_fp8=True))
+EXACT_KERNEL = prepared.kernel(
+    "native.expanded_product", CANONICAL_DECODED, exact_declines, partial(prepare, in_fp8=False)
+)

@@ -11,6 +11,7 @@ from torch import Tensor
 from mxtensor._backends.interface import Device, Problem, Product, Repeat
 from mxtensor._backends.native import driver, expand, prepared, programs
 from mxtensor._backends.native.arguments import (
+    CANONICAL_DECODED,
     FORMAT_CODES,
     LATER,
     TENSOR_MAP,
@@ -27,7 +28,7 @@ from mxtensor._backends.native.arguments import (
 )
 from mxtensor._backends.native.driver import Boxes, Geometry
 from mxtensor._formats import Format
-from mxtensor._layouts import CANONICAL, Packed, divide_up
+from mxtensor._layouts import Packed, divide_up
 
 TILE_COLUMNS = 128
 DEPTH_STEP = 64
@@ -60,8 +61,6 @@ def declines(problem: Problem) -> str | None:
             f"it needs an even number of outputs and a multiple of {DEPTH_STEP} inputs, "
             f"and the weight has {problem.columns} and {problem.depth}"
         )
-    if problem.layout != CANONICAL:
-        return "it reads only canonical scales"
     if problem.a_format is not None:
         return expand.left_declines(problem)
     return None if problem.dtype == torch.bfloat16 else f"it takes bfloat16 rows, and these are {problem.dtype}"
@@ -188,4 +187,6 @@ def prepare(p: Product, problem: Problem) -> Repeat:
     return repeat
 
 
-KERNEL = prepared.kernel("native.mixed_product", declines, prepare, settings=choose_settings, candidates=candidates)
+KERNEL = prepared.kernel(
+    "native.mixed_product", CANONICAL_DECODED, declines, prepare, settings=choose_settings, candidates=candidates
+)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mxtensor._backends.interface import Kernel, Problem, Product, Repeat
+from mxtensor._backends.interface import Accepts, Kernel, Problem, Product, Repeat
 from mxtensor._layouts import Packed
 
 Prepare = Callable[[Product, Problem], Repeat]
@@ -33,7 +33,9 @@ def run(prepare: Prepare, p: Product) -> Tensor:
     return prepare(p, problem)(p.a, *p.b[:3], p.bias, offsets, p.a_global)
 
 
-def kernel(name: str, declines: Callable[[Problem], str | None], prepare: Prepare, **more: Any) -> Kernel:
+def kernel(
+    name: str, accepts: Accepts, limits: Callable[[Problem], str | None], prepare: Prepare, **more: Any
+) -> Kernel:
     def prepare_if_usual(p: Product) -> Repeat | None:
         problem = p.problem()
         is_odd = p.offsets is not None and not p.offsets.is_contiguous()
@@ -42,4 +44,4 @@ def kernel(name: str, declines: Callable[[Problem], str | None], prepare: Prepar
     def product(p: Product) -> Tensor:
         return run(prepare, p)
 
-    return Kernel(name, "product", declines, product, takes_any_rank=True, prepare=prepare_if_usual, **more)
+    return Kernel(name, "product", accepts, limits, product, takes_any_rank=True, prepare=prepare_if_usual, **more)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from mxtensor._backends.interface import Kernel, Problem
+from mxtensor._backends.interface import BYTE_SCALED, Kernel, Problem
 from mxtensor._backends.triton import methods, search, settings
 from mxtensor._backends.triton.support import declines, deferred, prepare, replayed, triton_version
 
@@ -28,6 +28,7 @@ def _product(name: str, method: str, module: str) -> Kernel:
     return Kernel(
         name,
         "product",
+        BYTE_SCALED,
         declines_product,
         replayed(run),
         prepare=partial(prepare, run),
@@ -38,9 +39,9 @@ def _product(name: str, method: str, module: str) -> Kernel:
 
 KERNELS = (
     *search.KERNELS,
-    Kernel("triton.quantize", "quantize", _declines_quantize, replayed(deferred("casts", "quantize"))),
-    Kernel("triton.dequantize", "dequantize", declines, replayed(deferred("casts", "dequantize"))),
-    Kernel("triton.row_maxima", "row_maxima", declines, replayed(deferred("casts", "row_maxima"))),
+    Kernel("triton.quantize", "quantize", BYTE_SCALED, _declines_quantize, replayed(deferred("casts", "quantize"))),
+    Kernel("triton.dequantize", "dequantize", BYTE_SCALED, declines, replayed(deferred("casts", "dequantize"))),
+    Kernel("triton.row_maxima", "row_maxima", BYTE_SCALED, declines, replayed(deferred("casts", "row_maxima"))),
     _product("triton.scaled_product", methods.SCALED, "scaled"),
     _product("triton.panel_product", methods.PANELS, "panels"),
     _product("triton.product", methods.DECODED, "product"),

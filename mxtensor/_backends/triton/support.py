@@ -8,8 +8,6 @@ from functools import cache, partial
 from importlib import import_module, metadata
 from typing import Any
 
-import torch
-
 from mxtensor._backends.interface import Problem
 
 OLDEST_TRITON = (3, 6)
@@ -38,8 +36,6 @@ def declines(problem: Problem) -> str | None:
         return f"the tensors are on {device}"
     elif device.arch.startswith("sm_") and device.capability < 80:
         return f"it needs sm_80 or later, and the card is {device.arch}"
-    if torch.float64 in (problem.dtype, problem.out_dtype):
-        return "it sums in float32, and the operands are float64"
     version = triton_version()
     if version is None or version < OLDEST_TRITON:
         return "it needs Triton 3.6 or later; run pip install -U triton"

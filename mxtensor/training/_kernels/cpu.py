@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mxtensor._backends.cpu import core, declines
 from mxtensor._backends.cpu.core import RULE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import Kernel
+from mxtensor._backends.interface import BYTE_SCALED, Kernel
 from mxtensor._layouts import Packed
 from mxtensor.training._kernels.interface import DualCast, OuterProduct, Parts
 
@@ -52,6 +52,6 @@ def outer_product(p: OuterProduct) -> Tensor:
 
 
 KERNELS = (
-    Kernel("cpu.dual_cast", "dual_cast", declines, dual_cast),
-    Kernel("cpu.outer_product", "outer_product", declines, outer_product),
+    Kernel("cpu.dual_cast", "dual_cast", BYTE_SCALED, declines, dual_cast),
+    Kernel("cpu.outer_product", "outer_product", BYTE_SCALED, declines, outer_product),
 )

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mxtensor._backends import triton
 from mxtensor._backends.examples import example_for, sample, sample_offsets
-from mxtensor._backends.interface import Kernel, Problem
+from mxtensor._backends.interface import BYTE_SCALED, Kernel, Problem
 from mxtensor._backends.native import matmul
-from mxtensor._backends.vendor.grouped import contraction_declines, grouped_contraction
+from mxtensor._backends.vendor.grouped import CONTRACTION_ACCEPTS, contraction_declines, grouped_contraction
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 from mxtensor.training._kernels import reference
@@ -85,12 +85,26 @@ def _outer_product_example(problem: Problem) -> tuple[OuterProduct]:
 
 KERNELS = (
     Kernel(
-        "native.fp8_outer_product", "outer_product", matmul.fp8_declines, partial(_native_outer_product, in_fp8=True)
+        "native.fp8_outer_product",
+        "outer_product",
+        matmul.FITS_E4M3,
+        matmul.fp8_declines,
+        partial(_native_outer_product, in_fp8=True),
     ),
     Kernel(
-        "native.outer_product", "outer_product", matmul.exact_declines, partial(_native_outer_product, in_fp8=False)
+        "native.outer_product",
+        "outer_product",
+        matmul.CANONICAL_DECODED,
+        matmul.exact_declines,
+        partial(_native_outer_product, in_fp8=False),
     ),
-    Kernel("vendor.outer_product", "outer_product", contraction_declines, _vendor_outer_product),
-    Kernel("triton.dual_cast", "dual_cast", triton.declines, _deferred("triton_cast", "dual_cast")),
-    Kernel("triton.outer_product", "outer_product", triton.declines, _deferred("triton_outer", "outer_product")),
+    Kernel("vendor.outer_product", "outer_product", CONTRACTION_ACCEPTS, contraction_declines, _vendor_outer_product),
+    Kernel("triton.dual_cast", "dual_cast", BYTE_SCALED, triton.declines, _deferred("triton_cast", "dual_cast")),
+    Kernel(
+        "triton.outer_product",
+        "outer_product",
+        BYTE_SCALED,
+        triton.declines,
+        _deferred("triton_outer", "outer_product"),
+    ),
 )

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor._backends import reference
-from mxtensor._backends.interface import Kernel
+from mxtensor._backends.interface import EVERYTHING, Kernel
 from mxtensor._formats import Element, Format
 from mxtensor._layouts import Packed, block_count, pack_codes, round_up, row_bytes
 from mxtensor.training._kernels.interface import (
@@ -145,5 +145,6 @@ def outer_product(p: OuterProduct) -> Tensor:
 
 
 KERNELS = tuple(
-    Kernel(f"reference.{run.__name__}", run.__name__, lambda problem: None, run) for run in (dual_cast, outer_product)
+    Kernel(f"reference.{run.__name__}", run.__name__, EVERYTHING, lambda problem: None, run)
+    for run in (dual_cast, outer_product)
 )
