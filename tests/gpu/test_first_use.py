@@ -177,7 +177,7 @@ def test_the_small_problem_is_of_the_same_kind():
     problem = Problem("product", CARDS["sm_100"], NVFP4, BF16, 5000, 2880, SWIZZLED, columns=7169, groups=32)
     small = replace(problem, rows=253, depth=1088, columns=257, groups=4)
     assert first_use.shrunk(kernel, problem) == small
-    picky = replace(kernel, declines=lambda problem: "too few rows" if problem.rows < 1000 else None)
+    picky = replace(kernel, limits=lambda problem: "too few rows" if problem.rows < 1000 else None)
     assert first_use.shrunk(picky, problem) == replace(small, rows=1021)
     assert first_use.shrunk(replace(picky, settings=lambda problem: "wide"), problem) == small
 
