@@ -12,12 +12,12 @@ from torch import nn
 
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.folders import Location
+from mxtensor._checkpoint.files.tokenizer import load_tokenizer
 from mxtensor._checkpoint.loading import load_model
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._checkpoint.streaming import Quantization, rounding_error
-from mxtensor._checkpoint.tokenizer import load_tokenizer
 from mxtensor._formats import NVFP4
+from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.convert import convert
 from mxtensor._tensor import BlockScaledTensor
 

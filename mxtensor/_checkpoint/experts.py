@@ -9,12 +9,9 @@ from functools import lru_cache, partial
 from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form
-from mxtensor._checkpoint.naming import ONE_EXPERT, ModelMap, Slab
-from mxtensor._checkpoint.skeleton import is_transformers_model
+from mxtensor._model.naming import ModelMap
+from mxtensor._model.places import Slab
 from mxtensor._tensor import BlockScaledTensor
-
-LAYER_NAMES = {"gate_up_proj": ("gate_proj", "up_proj")}
-MIXTRAL_LAYER_NAMES = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 
 
 def join_experts(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> dict[str, Entry]:
@@ -32,6 +29,17 @@ def join_experts(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]
     return joined
 
 
+def _slab_form(slab: Slab, stack: Form) -> Form:
+    stack = stack.transposed() if slab.transposed else stack
+    return stack._replace(shape=(stack.shape[1] // slab.parts, *stack.shape[2:]), axis=max(stack.axis - 1, 0))
+
+
+def _stack_form(slab: Slab, form: Form, experts: int) -> Form:
+    shape = experts, form.shape[0] * slab.parts, *form.shape[1:]
+    stack = form._replace(shape=shape, axis=form.axis + 1 if form.format else 0)
+    return stack.transposed() if slab.transposed else stack
+
+
 def _stack(name: str, wanted: Form, members: Mapping[str, tuple[Slab, Entry]], notes: list[str]) -> Entry:
     first, example = next(iter(members.values()))
     found = {(slab.expert, slab.part) for slab, _ in members.values()}
@@ -40,9 +48,9 @@ def _stack(name: str, wanted: Form, members: Mapping[str, tuple[Slab, Entry]], n
         fault = f"has {len(members)} layers" if absent is None else f"lacks expert {absent}"
         raise ValueError(f"the model has {wanted.shape[0]} experts in {name}, but the checkpoint {fault}")
     for member, (slab, entry) in members.items():
-        if entry.form.shape != slab.form(wanted).shape:
-            raise ValueError(f"{member} has shape {entry.form.shape}, but the model needs {slab.form(wanted).shape}")
-    form = first.stacked(example.form, wanted.shape[0])
+        if entry.form.shape != (shape := _slab_form(slab, wanted).shape):
+            raise ValueError(f"{member} has shape {entry.form.shape}, but the model needs {shape}")
+    form = _stack_form(first, example.form, wanted.shape[0])
     forms = {entry.form for _, entry in members.values()}
     if len(forms) > 1 or (form.format and first.parts > 1 and example.form.axis == 0):
         form = Form(wanted.shape, wanted.dtype)
@@ -75,38 +83,16 @@ def split_experts(entries: Mapping[str, Entry], names: ModelMap) -> dict[str, tu
     for name, entry in entries.items():
         stack = name if name in stacks else name.removesuffix("_bias")
         if stack not in stacks:
-            split[_served_name(name, names)] = name, entry
+            split[names.served_name(name)] = name, entry
             continue
-        block, layers = _layer_names(stack, stacks[stack], names)
+        block, layers = names.expert_layers(stack, stacks[stack])
         for expert in range(entry.form.shape[0]):
             for part, layer in enumerate(layers):
                 slab = names.slab(stacks[stack], expert, part, len(layers))
                 slab = slab._replace(transposed=name == stack and entry.form.axis == 1)
-                piece = replace(entry, form=slab.form(entry.form), read=partial(read, name, slab), read_pieces=None)
+                piece = replace(
+                    entry, form=_slab_form(slab, entry.form), read=partial(read, name, slab), read_pieces=None
+                )
                 path = ".".join(filter(None, (block, str(expert), layer, "weight" if name == stack else "bias")))
                 split[path] = name, piece
     return split
-
-
-def _layer_names(stored: str, own: str, names: ModelMap) -> tuple[str, tuple[str, ...]]:
-    """The module that holds a stack's experts, and the layers of each."""
-    block, _, leaf = own.rpartition(".")
-    if stored.rpartition(".")[2] == leaf:
-        block = stored.rpartition(".")[0]
-    # Servers read the names of the model's own checkpoints, or the usual ones where those stack their experts.
-    mixtral = MIXTRAL_LAYER_NAMES.get(leaf)
-    if mixtral and is_transformers_model(names.model) and not names.is_foreign(f"{block}.0.{mixtral[0]}.weight"):
-        return block, mixtral
-    return block, LAYER_NAMES.get(leaf, ("" if leaf == "weight" else leaf,))
-
-
-def _served_name(name: str, names: ModelMap) -> str:
-    """Release 0.1.0 gave Granite's experts the names of Mixtral's, under which servers skip them."""
-    one = ONE_EXPERT.fullmatch(name)
-    place = names.place(name)
-    if one is None or place is None or place.slab is None or not names.is_foreign(name):
-        return name
-    leaf = place.name.rpartition(".")[2]
-    if one["layer"] not in MIXTRAL_LAYER_NAMES.get(leaf, ()):
-        return name
-    return f"{one['block']}{one['expert']}.{LAYER_NAMES.get(leaf, (leaf,))[place.slab.part]}.{one['kind']}"

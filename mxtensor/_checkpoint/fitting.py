@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -13,15 +12,14 @@ from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form, with_dtype
 from mxtensor._checkpoint.experts import join_experts
-from mxtensor._checkpoint.limits import MAX_COMPUTED_BYTES
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.source import Checkpoint
+from mxtensor._model.families import OBSOLETE
+from mxtensor._model.limits import MAX_COMPUTED_BYTES
+from mxtensor._model.naming import ModelMap
 from mxtensor._model.weights import Role
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.copies import in_preferred_layout
 
-# Older checkpoints hold buffers that models now compute.
-OBSOLETE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(k|v|q|prob)_scale$", r"\.attn\.(masked_)?bias$")
 NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 BELONG_TOGETHER = "check that config.json, or the model, belongs to these weights"
 
@@ -35,7 +33,14 @@ class Loader(NamedTuple):
 
 
 def source_entries(source: Checkpoint, names: ModelMap) -> dict[str, Entry]:
-    return names.oriented(source.entries) if source.layout.inputs_last else source.entries
+    """Turns weights that a layout stored as (out, in) the way that the model has them."""
+    return source.entries | {
+        name: entry.transposed()
+        for name, entry in source.entries.items()
+        if source.layout.inputs_last
+        and entry.form.format
+        and names.input_axis(name, entry.form.shape) == entry.form.axis - 1
+    }
 
 
 def loaders(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> dict[str, Loader]:
@@ -49,15 +54,14 @@ def loaders(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> 
 
     def make(target: str, members: dict[str, Entry], tensor_of: Callable[[Entry], Tensor]) -> dict[str, Tensor]:
         places = {name: place for name in members if name in entries and (place := names.place(name))}
-        converter = copy.deepcopy(next((place.converter for place in places.values()), None))
-        if converter is None:
-            if len(members) > 1:
-                raise ValueError(f"the checkpoint holds {target} twice, as {' and '.join(members)}; remove one")
-            return {target: tensor_of(next(iter(members.values())))}
-        for name, entry in members.items():
-            converter.add_tensor(target, name, places[name].pattern, tensor_of(entry))
-        made = converter.convert(target, model=names.model, config=names.model.config)
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+        converter = next((place.converter for place in places.values()), None)
+        if converter is not None:
+            return converter.run(
+                target, [(name, places[name].pattern, tensor_of(each)) for name, each in members.items()]
+            )
+        if len(members) > 1:
+            raise ValueError(f"the checkpoint holds {target} twice, as {' and '.join(members)}; remove one")
+        return {target: tensor_of(next(iter(members.values())))}
 
     def read(target: str, members: dict[str, Entry]) -> dict[str, Tensor]:
         made = make(target, members, lambda entry: entry.read())

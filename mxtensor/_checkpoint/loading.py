@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import re
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mxtensor._checkpoint.entries import Form, canonical_parts
-from mxtensor._checkpoint.files.containers import read_json
-from mxtensor._checkpoint.files.folders import GENERATION_CONFIG, Location
+from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.fitting import checked_loaders, fitted, listed, unused_tensors
-from mxtensor._checkpoint.naming import ModelMap
-from mxtensor._checkpoint.skeleton import UnknownModel, build_skeleton, is_transformers_model
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._extras import require
+from mxtensor._model.hosts.transformers import UnknownModel
+from mxtensor._model.naming import ModelMap
 from mxtensor._ops.library import check_float
 from mxtensor._tensor import BlockScaledTensor
 
@@ -55,7 +52,7 @@ def load_model(
 ) -> Any:
     is_new = model is None
     try:
-        model = build_skeleton(source, dtype) if model is None else model
+        model = source.skeleton(dtype) if model is None else model
     except UnknownModel as error:
         raise ValueError(f"{error}; build the model yourself, and call mxtensor.load(path, model=model)") from None
     names = ModelMap(model)
@@ -66,22 +63,17 @@ def load_model(
     model.load_state_dict(tensors, strict=False, assign=True)
     for name in frozen:
         tensors[name].requires_grad_(False)
-    if is_transformers_model(model):
-        _finish(model, tensors.values(), torch.device(device or "cpu"))
-        if is_new and model.can_generate():  # type: ignore[operator]
-            model.generation_config = generation_config(source)
-        if frozen:
-            require("mxtensor.integrations.transformers", "transformers")._attach_quantizer(model)
-    if device is not None:
-        for module in model.modules():  # Buffers that no checkpoint holds.
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer if buffer.is_meta else buffer.to(device))
+    names.host.finish_loading(tensors.values(), device)
+    if is_new and model.can_generate():  # type: ignore[operator]
+        model.generation_config = source.generation_config()
+    if frozen and names.host.library == "transformers":
+        require("mxtensor.integrations.transformers", "transformers")._attach_quantizer(model)
     return model.eval() if is_new else model
 
 
 def _read_tensors(source: Checkpoint, names: ModelMap, dtype: torch.dtype | None, device: Any) -> dict[str, Tensor]:
-    model, tensors = names.model, {}
-    precise = model._get_dtype_plan(dtype or model.dtype) if is_transformers_model(model) else {}  # type: ignore[operator]
+    tensors = {}
+    precise = names.host.kept_dtypes(dtype)
     for loader in checked_loaders(source, names, source.notes):
         for name, tensor in loader.read().items():
             wanted = names.tensors[name]
@@ -91,7 +83,7 @@ def _read_tensors(source: Checkpoint, names: ModelMap, dtype: torch.dtype | None
             tensors[name] = nn.Parameter(tensor, wanted.requires_grad) if isinstance(wanted, nn.Parameter) else tensor
     _restore_ties(tensors, names)
     if unused := unused_tensors(source, names):
-        source.notes.append(f"{type(model).__name__} has no use for {listed(unused)}")
+        source.notes.append(f"{type(names.model).__name__} has no use for {listed(unused)}")
     return tensors
 
 
@@ -115,30 +107,3 @@ def _are_equal(left: Tensor, right: Tensor) -> bool:
     if isinstance(left, BlockScaledTensor) and isinstance(right, BlockScaledTensor):
         return all(map(torch.equal, canonical_parts(left).present(), canonical_parts(right).present()))
     return torch.equal(left, right)
-
-
-def _finish(model: Any, loaded: Iterable[Tensor], device: torch.device) -> None:
-    """Has transformers compute what checkpoints do not hold, such as rotary frequencies."""
-    for tensor in loaded:
-        tensor._is_hf_initialized = True  # type: ignore[attr-defined]
-    pending = False
-    for module in model.modules():
-        for table in (module._parameters, module._buffers):
-            for name, tensor in table.items():
-                if tensor is not None and tensor.is_meta:
-                    blank = torch.empty_like(tensor, device=device)
-                    table[name] = nn.Parameter(blank, tensor.requires_grad) if table is module._parameters else blank
-                    pending = True
-    if pending:
-        model.initialize_weights()
-
-
-def generation_config(source: Checkpoint) -> Any:
-    settings = require("transformers", "transformers").GenerationConfig
-    if source.folder is None or not (path := source.folder / GENERATION_CONFIG).exists():
-        return settings.from_model_config(copy.deepcopy(source.config))
-    content = read_json(path)
-    try:
-        return settings.from_dict(content)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"transformers rejects {path}: {' '.join(str(error).split())}") from error

@@ -14,10 +14,9 @@ from torch import nn
 from mxtensor._checkpoint.entries import Entry, Form, natural_order
 from mxtensor._checkpoint.experts import split_experts
 from mxtensor._checkpoint.files.folders import CONFIG, INDEX, WEIGHTS
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout, Modules, Recipe
-from mxtensor._checkpoint.skeleton import is_transformers_model
 from mxtensor._model.fused import fused_sets
+from mxtensor._model.naming import ModelMap
 
 DEFAULT_SHARD_SIZE = "2GB"
 MAX_SHARD_ENTRIES = 25_000  # Keeps a header far below what readers accept.
@@ -92,7 +91,9 @@ def plan_output(
 def _check_axes(entries: Mapping[str, Entry], names: ModelMap, layout: Layout) -> None:
     for name, entry in entries.items():
         form = entry.form
-        if form.format and form.axis != (names.input_axis(name, form) if names.weight(name) else len(form.shape) - 1):
+        if form.format and form.axis != (
+            names.input_axis(name, form.shape) if names.weight(name) else len(form.shape) - 1
+        ):
             raise ValueError(f"{layout.name} blocks weights along their inputs, but not so {name}; {OWN_LAYOUT}")
 
 
@@ -129,9 +130,7 @@ def _modules(output: Output, names: ModelMap) -> Modules:
         place, weight = names.place(origin), names.weight(origin)
         is_experts = place is not None and names.holds_experts(place.name)
         own = [] if weight is None or is_experts else [use.name for use in weight.uses]
-        if place and place.converter and len(place.converter.target_patterns) > 1:
-            first, *others = place.converter.target_patterns
-            own += [place.name.replace(first, other) for other in others]
+        own += place.converter.made_with(place.name) if place and place.converter else []
         layers = [n.removesuffix(".weight") for n in dict.fromkeys([name, *own]) if n.endswith(".weight")]
         if form.format:
             # A tied layer only borrows the weight, and has no parts of its own.
@@ -152,7 +151,7 @@ def _modules(output: Output, names: ModelMap) -> Modules:
 def _unreadable(output: Output, names: ModelMap, modules: Modules) -> list[str]:
     split = (name for name, origin in output.origins.items() if name != origin and names.is_foreign(name))
     example = next(chain(modules.unusual, split), None)
-    if example is None or not is_transformers_model(names.model):
+    if example is None or names.host.library is None:
         return []
     return [f"transformers' own loader cannot read packed layers such as {example}; load them with mxtensor.load"]
 

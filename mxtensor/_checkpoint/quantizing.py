@@ -10,22 +10,20 @@ from typing import Any
 
 import mxtensor
 from mxtensor._checkpoint.calibrating import Calibration, as_if_calibrated, convert_in_memory, from_text
-from mxtensor._checkpoint.carrying import carried_files, replacement_notes
 from mxtensor._checkpoint.experts import join_experts
+from mxtensor._checkpoint.files.carrying import carried_files, replacement_notes
 from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries
-from mxtensor._checkpoint.loading import generation_config
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.report import CheckpointReport, Layer
-from mxtensor._checkpoint.schemes import GptOss, writable_layout
+from mxtensor._checkpoint.schemes import writable_layout
 from mxtensor._checkpoint.schemes.base import Layout
-from mxtensor._checkpoint.skeleton import is_transformers_model, skeleton_or_guess
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import Quantization, Request
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._extras import require
+from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import checked_method
 
@@ -62,7 +60,7 @@ def quantize_checkpoint(
     request = Request(format, activations, _reusable(include), _reusable(exclude), method if streams else None)
     checkpoint, folder = open_checkpoint(source), Target.at(target, overwrite)
     _check_request(checkpoint, request, layout, streams)
-    carried = carried_files(source, checkpoint, folder)
+    carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
     work = _plan(checkpoint, request, layout)
@@ -86,10 +84,10 @@ def quantize_checkpoint(
 
 
 def _plan(checkpoint: Checkpoint, request: Request, layout: Layout) -> Quantization:
-    names = ModelMap(skeleton_or_guess(checkpoint))
+    names = ModelMap(checkpoint.skeleton_or_guess())
     _check_source(checkpoint, names)
     entries = source_entries(checkpoint, names)
-    if isinstance(layout, GptOss):
+    if layout.joins_experts:
         entries = join_experts(entries, names, checkpoint.notes)
     work = Quantization(entries, names, request, layout)
     if not any(entry.form.format for entry in work.entries.values()):
@@ -100,10 +98,10 @@ def _plan(checkpoint: Checkpoint, request: Request, layout: Layout) -> Quantizat
 
 def _check_source(checkpoint: Checkpoint, names: ModelMap) -> None:
     model: Any = names.model
-    if is_transformers_model(model):
+    if names.host.library:
         check_whole(checkpoint, names)
         if model.can_generate():
-            generation_config(checkpoint)
+            checkpoint.generation_config()
     elif (note := missing_layers(checkpoint)) is not None:
         checkpoint.notes.append(note)
 
@@ -121,8 +119,10 @@ def _check_request(checkpoint: Checkpoint, request: Request, layout: Layout, str
         )
     if not streams and checkpoint.is_packed:
         raise ValueError(f"calibration needs the original weights, and {checkpoint.path} is already packed")
-    if isinstance(layout, GptOss) and checkpoint.config.get("model_type") != "gpt_oss":
-        raise ValueError(f"the gpt-oss layout is only for gpt-oss models, unlike {checkpoint.path}; choose another")
+    if layout.model_type not in (None, checkpoint.config.get("model_type")):
+        raise ValueError(
+            f"the {layout.name} layout is only for {layout.name} models, unlike {checkpoint.path}; choose another"
+        )
 
 
 def _fingerprint(checkpoint: Checkpoint, output: Output) -> str:

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import warnings
-from typing import Any
 
 from torch import nn
 
-from mxtensor._checkpoint.entries import Entry, dtype_name
-from mxtensor._checkpoint.files.folders import GENERATION_CONFIG, Location
+from mxtensor._checkpoint.entries import Entry
+from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.loading import summarized
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, plan_output
 from mxtensor._checkpoint.schemes import writable_layout
-from mxtensor._checkpoint.skeleton import is_transformers_model
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
+from mxtensor._model.naming import ModelMap
 from mxtensor._tensor import BlockScaledTensor
 
 
@@ -40,9 +37,9 @@ def save(
     target = Target.at(folder, overwrite, keeps_side_files=True)
     target.check_free()
     names = ModelMap(model)
-    output = plan_output(_entries(names), names, layout, _config(model), shard_size)
-    if is_transformers_model(model) and model.can_generate():  # type: ignore[operator]
-        output.documents[GENERATION_CONFIG] = json.loads(model.generation_config.to_json_string())  # type: ignore[union-attr,operator]
+    documents = names.host.documents()
+    output = plan_output(_entries(names), names, layout, documents.pop(CONFIG, {}), shard_size)
+    output.documents |= documents
     check_loadable(output, names, target)
     write_output(output, target, Run())
     for note in summarized(output.notes):
@@ -58,11 +55,3 @@ def _entries(names: ModelMap) -> dict[str, Entry]:
     if not entries:
         raise ValueError(f"this {type(names.model).__name__} has no tensors to save")
     return entries
-
-
-def _config(model: Any) -> dict[str, Any]:
-    if not is_transformers_model(model):
-        return {}
-    config = json.loads(model.config.to_json_string())
-    config.pop("quantization_config", None)
-    return config | {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,15 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from mxtensor._checkpoint.entries import Entry, dtype_name, natural_order
 from mxtensor._checkpoint.files.containers import Contents, read_json
 from mxtensor._checkpoint.files.folders import CONFIG, MODELOPT_CONFIG, Location, find_weights_file, locate, read_shards
 from mxtensor._checkpoint.files.watch import Watch
-from mxtensor._checkpoint.limits import MAX_CONFIG_BYTES, check_config
 from mxtensor._checkpoint.schemes import detect_layout, fp8
 from mxtensor._checkpoint.schemes.base import Layout, Stored
+from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES
+from mxtensor._model.hosts.plain import guess_skeleton
+from mxtensor._model.hosts.transformers import GENERATION_CONFIG, UnknownModel, skeleton_of
+from mxtensor._model.limits import MAX_CONFIG_BYTES, check_config
 
 # Parts of packed weights. Any that the layout left over would be mistaken for a tensor in its own right.
 LEFTOVERS = re.compile(
@@ -45,6 +50,27 @@ class Checkpoint:
     @property
     def is_packed(self) -> bool:
         return any(entry.form.format for entry in self.entries.values())
+
+    def skeleton(self, dtype: torch.dtype | None = None) -> nn.Module:
+        """Its transformers model, on the meta device."""
+        return skeleton_of(self.config, self.path, dtype or self.dtype, len(self.entries))
+
+    def skeleton_or_guess(self) -> nn.Module:
+        try:
+            return self.skeleton()
+        except (UnknownModel, ImportError) as error:
+            self.notes.append(f"layers were recognised by their names, since {error}")
+            return guess_skeleton({name: entry.form for name, entry in self.entries.items()})
+
+    def generation_config(self) -> Any:
+        settings = require("transformers", "transformers").GenerationConfig
+        if self.folder is None or not (path := self.folder / GENERATION_CONFIG).exists():
+            return settings.from_model_config(copy.deepcopy(self.config))
+        content = read_json(path)
+        try:
+            return settings.from_dict(content)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"transformers rejects {path}: {' '.join(str(error).split())}") from error
 
 
 def open_checkpoint(location: Location) -> Checkpoint:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._layouts import Packed
 from mxtensor._model.fused import sharing_sets
+from mxtensor._model.naming import ModelMap
 from mxtensor._ops import casts
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import Job, plan, streaming_rule
@@ -60,7 +60,7 @@ class Quantization:
 
     def _decide(self, name: str, entry: Entry) -> None:
         form, weight = entry.form, self.names.weight(name)
-        job, axis = self._jobs.get(weight.name) if weight else None, self.names.input_axis(name, entry.form)
+        job, axis = self._jobs.get(weight.name) if weight else None, self.names.input_axis(name, entry.form.shape)
         reason = self._skip_reason(name, form, job, axis)
         if reason is not None:
             if form.format is None:

@@ -17,10 +17,10 @@ from mxtensor._checkpoint.files.staging import Stage, staged
 from mxtensor._checkpoint.files.target import Replacement, Target
 from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._checkpoint.fitting import checked_loaders
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.planning import Output
 from mxtensor._checkpoint.source import assemble
 from mxtensor._model.fused import fused_sets
+from mxtensor._model.naming import ModelMap
 from mxtensor._tensor import BlockScaledTensor
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from mxtensor._checkpoint.files.folders import CONFIG, STAGING
+from mxtensor._checkpoint.files.tokenizer import load_tokenizer
 from mxtensor._checkpoint.fitting import checked_loaders
-from mxtensor._checkpoint.loading import generation_config, load_model, summarized
-from mxtensor._checkpoint.naming import ModelMap
-from mxtensor._checkpoint.skeleton import build_skeleton, parse_config
+from mxtensor._checkpoint.loading import load_model, summarized
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
-from mxtensor._checkpoint.tokenizer import load_tokenizer
 from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._model.hosts.transformers import parse_config
+from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.calibration.reading import checked_encoding
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
@@ -93,8 +93,8 @@ def _causal_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         return load_model(checkpoint, dtype, None)
     # transformers maps dense files into memory, which lets `convert` drop each weight as it goes.
     # It would fill a missing weight with random numbers.
-    checked_loaders(checkpoint, ModelMap(build_skeleton(checkpoint)), [])
+    checked_loaders(checkpoint, ModelMap(checkpoint.skeleton()), [])
     transformers.logging.disable_progress_bar()
-    generation = generation_config(checkpoint)
+    generation = checkpoint.generation_config()
     with checkpoint.watch.unchanged():
         return model_class.from_pretrained(checkpoint.path, config=config, dtype=dtype, generation_config=generation)

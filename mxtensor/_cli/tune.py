@@ -16,17 +16,16 @@ from mxtensor._backends import trials, tuning
 from mxtensor._backends.interface import Device, Problem, describe_device
 from mxtensor._backends.selection import preferred_layout
 from mxtensor._checkpoint.files.folders import CONFIG
-from mxtensor._checkpoint.skeleton import skeleton_of
 from mxtensor._checkpoint.source import read_config
 from mxtensor._cli.options import DTYPES, choose_device, format_argument, positive_integer
 from mxtensor._extras import require
 from mxtensor._formats import NVFP4
+from mxtensor._model.families import ROUTE_NAMES
+from mxtensor._model.hosts.transformers import skeleton_of
 from mxtensor._model.weights import Role
 from mxtensor._quantization.convert import plan
 
 TOKENS = (1, 8, 16, 32, 64, 128, 512, 4096)
-# What configurations call the number of experts that a token goes to.
-ROUTE_NAMES = ("num_experts_per_tok", "experts_per_token", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts")
 
 
 class Shape(NamedTuple):

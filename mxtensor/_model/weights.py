@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from mxtensor._model import families
 from mxtensor._model.memory import release_file_pages
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.copies import in_preferred_layout
-
-HEAD_NAMES = {"lm_head", "embed_out", "output_layer"}
-TOP_LEVEL_HEAD_NAMES = {"head", "output", "classifier", "score"}
-ROUTER_NAMES = {"gate", "router", "gating", "wg", "shared_expert_gate"}
 
 
 class Role(Enum):
@@ -99,14 +95,14 @@ def _declared_head(module: nn.Module) -> nn.Module | None:
 
 
 def _is_named_as_head(path: str) -> bool:
-    return path.rpartition(".")[2] in HEAD_NAMES or path in TOP_LEVEL_HEAD_NAMES
+    return path.rpartition(".")[2] in families.HEAD_NAMES or path in families.TOP_LEVEL_HEAD_NAMES
 
 
 def _is_router(path: str, modules: dict[str, nn.Module]) -> bool:
     parent, _, leaf = path.rpartition(".")
-    if "router" in path.split(".") or type(modules[path]).__name__.endswith("Router"):
+    if families.ROUTER.search(f"{path} {type(modules[path]).__name__}"):
         return True
-    if leaf not in ROUTER_NAMES:
+    if leaf not in families.GATE_NAMES:
         return False
     # A dense MLP may have a `gate` too, so look for experts beside it.
     block = modules[parent]
@@ -119,7 +115,7 @@ def _classify(path: str, module: nn.Module, attribute: str, tensor: Tensor) -> t
     if attribute == "weight" and tensor.dim() == 2:
         if isinstance(module, nn.Linear):
             return Role.LINEAR, 1
-        if any(base.__name__ == "Conv1D" for base in type(module).__mro__):
+        if any(base.__name__ in families.INPUTS_FIRST_CLASSES for base in type(module).__mro__):
             return Role.LINEAR, 0
         if isinstance(module, nn.Embedding):
             return Role.EMBEDDING if module.max_norm is None else Role.UNSUPPORTED, 1
@@ -135,7 +131,7 @@ def _classify(path: str, module: nn.Module, attribute: str, tensor: Tensor) -> t
 
 def _holds_experts(path: str, module: nn.Module, attribute: str) -> bool:
     words = f"{path.rpartition('.')[2]} {type(module).__name__} {attribute}"
-    return hasattr(module, "is_transposed") or bool(re.search("expert|grouped|moe( |$)", words, re.IGNORECASE))
+    return hasattr(module, "is_transposed") or bool(families.EXPERTS.search(words))
 
 
 def _inputs_come_first(module: nn.Module, attribute: str, tensor: Tensor) -> bool:
@@ -143,5 +139,5 @@ def _inputs_come_first(module: nn.Module, attribute: str, tensor: Tensor) -> boo
     if hasattr(module, "is_transposed"):
         return bool(module.is_transposed)
     hidden = getattr(module, "hidden_size", getattr(module, "hidden_dim", None))
-    hidden_axis = 2 if re.search("down|w2|out", attribute) else 1
+    hidden_axis = 2 if families.EXPERT_OUTPUT.search(attribute) else 1
     return tensor.shape[hidden_axis] == hidden != tensor.shape[3 - hidden_axis]

@@ -17,12 +17,12 @@ import mxtensor
 from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.files.containers import read_weights
 from mxtensor._checkpoint.fitting import Loader, fitted, loaders
-from mxtensor._checkpoint.naming import ModelMap
 from mxtensor._checkpoint.schemes.native import VERSION, Native, check_version
 from mxtensor._checkpoint.source import assemble
 from mxtensor._checkpoint.streaming import Quantization, Request
 from mxtensor._extras import require
 from mxtensor._formats import Format
+from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._tensor import BlockScaledTensor
 

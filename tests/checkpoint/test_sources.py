@@ -208,7 +208,7 @@ def test_a_configuration_past_the_limits_is_refused_before_it_is_parsed(changes,
 
 
 def test_a_model_is_not_built_far_past_what_its_weights_could_fill(llama, monkeypatch):
-    monkeypatch.setattr("mxtensor._checkpoint.limits.SPARE_PARTS", 100)
+    monkeypatch.setattr("mxtensor._model.limits.SPARE_PARTS", 100)
     assert mx.load(llama)
     config(num_hidden_layers=100)(llama)
     with pytest.raises(ValueError, match="more modules and parameters than the limit of 300;"):

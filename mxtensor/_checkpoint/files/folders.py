@@ -9,12 +9,11 @@ from pathlib import Path, PureWindowsPath
 from mxtensor._checkpoint.files.containers import MAX_TENSORS, Contents, read_json, read_weights
 from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._extras import require
+from mxtensor._model.hosts.transformers import CONFIG
 
 Location = str | os.PathLike[str]
 
-CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 USUAL_NAMES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -91,9 +91,11 @@ class Layout:
     name: ClassVar[str] = "dense"
     method: ClassVar[str] = ""  # The `quant_method` in config.json.
     formats: ClassVar[tuple[Format, ...]] = ()
+    model_type: ClassVar[str | None] = None  # If it is for one family only.
     # Whether weights are stored (out, in) whichever way the model holds them, in whole blocks.
     inputs_last: ClassVar[bool] = False
     splits_experts: ClassVar[bool] = False
+    joins_experts: ClassVar[bool] = False
     divides: ClassVar[bool] = False  # Whether global scales are stored as their reciprocals.
 
     def read(self, stored: Stored) -> dict[str, Entry]:

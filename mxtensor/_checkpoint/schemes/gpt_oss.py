@@ -9,15 +9,16 @@ import torch
 from mxtensor._checkpoint.entries import Entry, Form
 from mxtensor._checkpoint.schemes.base import Field, Fields, Layout, Modules, Stored
 from mxtensor._formats import MXFP4
-
-EXPERTS = (".mlp.experts.gate_up_proj", ".mlp.experts.down_proj")
+from mxtensor._model.families import GPT_OSS_DENSE, GPT_OSS_EXPERTS, GPT_OSS_TYPE
 
 
 class GptOss(Layout):
     name = "gpt-oss"
     method = "mxfp4"
     formats = (MXFP4,)
+    model_type = GPT_OSS_TYPE
     inputs_last = True
+    joins_experts = True
 
     def fields(self, name: str, form: Form) -> Fields:
         blocks = (*form.rows, form.length // 32)
@@ -39,13 +40,12 @@ class GptOss(Layout):
 
     def check(self, name: str, form: Form) -> None:
         super().check(name, form)
-        if not name.endswith(EXPERTS) or form.activations:
+        if not name.endswith(GPT_OSS_EXPERTS) or form.activations:
             raise ValueError(
                 f"gpt-oss packs only experts, with dense activations, unlike {name} ({form.recipe}); "
                 "exclude it, or choose another layout"
             )
 
     def describe(self, modules: Modules) -> dict[str, Any]:
-        dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
         experts = [name.removesuffix(".*") for name in modules.dense if name.endswith(".experts.*")]
-        return {"quant_method": self.method, "modules_to_not_convert": dense + experts}
+        return {"quant_method": self.method, "modules_to_not_convert": [*GPT_OSS_DENSE, *experts]}

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mxtensor._checkpoint.files.folders import Location, left_on_the_hub
 from mxtensor._checkpoint.files.side_files import CHECKPOINT_FILES, is_part_of_a_model, side_files
 from mxtensor._checkpoint.files.target import Replacement, Target
-from mxtensor._checkpoint.source import Checkpoint
+from mxtensor._checkpoint.files.watch import Watch
 
 MOST_KEPT_NAMED = 20
 
 
-@dataclass
-class Carried:
-    copies: dict[str, Path] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+class Carried(NamedTuple):
+    copies: dict[str, Path]
+    notes: list[str]
 
 
-def carried_files(location: Location, checkpoint: Checkpoint, target: Target) -> Carried:
-    """It also has the checkpoint watch those that are part of the model. A log beside them may well grow."""
-    carried, folder = Carried(), checkpoint.folder
+def carried_files(location: Location, folder: Path | None, watch: Watch, target: Target) -> Carried:
+    """It also watches those that are part of the model. A log beside them may well grow."""
     if folder is None:
-        return carried
-    ignored = set(checkpoint.watch.stamps)  # The weights and their configuration.
+        return Carried({}, [])
+    copies = {}
+    ignored = set(watch.stamps)  # The weights and their configuration.
     if target.path.is_relative_to(folder.resolve()):
         ignored.add(folder / target.path.relative_to(folder.resolve()))
     left: dict[str, list[str]] = {}
@@ -35,14 +34,13 @@ def carried_files(location: Location, checkpoint: Checkpoint, target: Target) ->
         if reason is not None:
             left.setdefault(reason, []).append(name)
             continue
-        carried.copies[name] = folder / path
+        copies[name] = folder / path
         if is_part_of_a_model(name):
-            checkpoint.watch.add(folder / path)
+            watch.add(folder / path)
     if remote := left_on_the_hub(location, folder):
         left["they were not downloaded"] = remote
     hidden_last = sorted(left.items(), key=lambda item: item[1][0].startswith("."))
-    carried.notes = [f"not copied, as {reason}: {', '.join(names)}" for reason, names in hidden_last]
-    return carried
+    return Carried(copies, [f"not copied, as {reason}: {', '.join(names)}" for reason, names in hidden_last])
 
 
 def replacement_notes(replacement: Replacement, written: list[str]) -> list[str]:
