@@ -5,7 +5,7 @@ VENV := .venv
 TORCH ?= torch
 BUILD_CORE = cmake -S . -B build/core >/dev/null && cmake --build build/core -j 4 && cmake --install build/core --prefix .
 
-.PHONY: demo test test-all lint benchmark gpu core
+.PHONY: demo test test-all lint docs benchmark gpu core
 
 ifndef PYTHON
 PYTHON := $(VENV)/bin/python
@@ -28,6 +28,9 @@ lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+
+docs: $(DEV_SETUP)
+	$(PYTHON) -m scripts.api_reference
 
 benchmark: $(DEV_SETUP) core
 	$(PYTHON) -m benchmarks.cpu

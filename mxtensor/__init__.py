@@ -1,24 +1,34 @@
 """Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8 and NVFP4."""
 
-import typing
+import typing as _typing
 from importlib import import_module as _import_module
 
-from mxtensor._backends.selection import use_backends
-from mxtensor._formats import Format
+from mxtensor import _pickles
+from mxtensor._backends.selection import Explanation, use_backends
+from mxtensor._formats import Element, Format, Scale
+from mxtensor._pickles import _restore as _restore
 from mxtensor._quantization.convert import convert
-from mxtensor._tensor import MXTensor, NVFP4Tensor, explain, quantize
+from mxtensor._quantization.report import ConvertedWeight, Report
+from mxtensor._tensor import BlockScaledTensor, MXTensor, NVFP4Tensor, explain, quantize
 from mxtensor._tensor.pickling import _unpickle as _unpickle
 
-if typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from mxtensor import training
-    from mxtensor._checkpoint import load, quantize_checkpoint, save
+    from mxtensor._checkpoint import CheckpointReport, load, quantize_checkpoint, save
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockScaledTensor",
+    "CheckpointReport",
+    "ConvertedWeight",
+    "Element",
+    "Explanation",
     "Format",
     "MXTensor",
     "NVFP4Tensor",
+    "Report",
+    "Scale",
     "convert",
     "explain",
     "load",
@@ -29,11 +39,17 @@ __all__ = [
     "use_backends",
 ]
 
+_pickles.publish(__name__, globals())
+
 
 def __getattr__(name: str) -> object:
     # These load on first use, which keeps `import mxtensor` light.
     if name in ("training", "integrations"):
         return _import_module(f"mxtensor.{name}")
-    if name in ("load", "quantize_checkpoint", "save"):
+    if name in ("CheckpointReport", "load", "quantize_checkpoint", "save"):
         return getattr(_import_module("mxtensor._checkpoint"), name)
     raise AttributeError(f"module 'mxtensor' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

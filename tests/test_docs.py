@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mxtensor as mx
+from scripts import api_reference
 from tests.support.models import save_with_tokenizer, tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -59,3 +60,9 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[page].read_text()):
         assert (PAGES[page].parent / target).exists(), target
+
+
+def test_the_api_reference_is_current():
+    for library in ("gguf", "peft", "torchao", "transformers"):
+        pytest.importorskip(library)
+    assert api_reference.PAGE.read_text() == api_reference.render(), "run `make docs`"

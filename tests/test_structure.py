@@ -11,8 +11,19 @@ import mxtensor as mx
 
 ROOT = Path(__file__).parents[1]
 # A module may import its own layer and those before it.
-LAYERS = ["_extras", "_compat", "_formats", "_layouts", "_backends", "_ops", "_tensor", "_model", "_quantization"]
-FEATURES = ["_checkpoint", "_evaluation", "training", "integrations", "_cli", "_inference"]
+LAYERS = [
+    "_extras",
+    "_pickles",
+    "_compat",
+    "_formats",
+    "_layouts",
+    "_backends",
+    "_ops",
+    "_tensor",
+    "_model",
+    "_quantization",
+]
+FEATURES = ["_checkpoint", "_evaluation", "training", "integrations", "_cli"]
 
 
 def imported_layers(path):

@@ -27,8 +27,12 @@ def save(
 ) -> None:
     """Writes a model's weights, packed ones byte for byte, and a transformers model's configuration too.
 
-    `to` is "compressed-tensors", "modelopt", "gpt-oss", or "mxtensor", which holds any packed tensor.
-    `overwrite` replaces the weights and configuration in the folder, and keeps its tokenizer and other files.
+    Args:
+        model: Any module.
+        folder: Where to write. It must be new or empty, unless `overwrite` is set.
+        to: The layout: "compressed-tensors", "modelopt", "gpt-oss", or "mxtensor", which holds any packed tensor.
+        shard_size: The size at which a new file is started, in bytes or as text such as "2GB".
+        overwrite: Replace the weights and configuration in the folder, and keep its tokenizer and other files.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save takes an nn.Module, not {type(model).__name__}; for tensors use torch.save")

@@ -11,6 +11,7 @@ from torch import Tensor
 from mxtensor._formats import Format, resolve_rule
 from mxtensor._layouts import CANONICAL
 from mxtensor._ops import library
+from mxtensor._pickles import _restore
 from mxtensor._tensor.base import PART_NAMES, BlockScaledTensor, Parts, Spec, handles
 
 PICKLE_VERSION = 1
@@ -36,9 +37,8 @@ def _unpickle(version: int, state: dict[str, Any]) -> BlockScaledTensor:
     return tensor.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
 
 
-# Files name this function, so it lives at the top of the package, whatever moves below.
-_unpickle.__module__ = "mxtensor"
-torch.serialization.add_safe_globals([_unpickle])
+# Files name both as members of `mxtensor`, whatever moves below it.
+torch.serialization.add_safe_globals([_unpickle, _restore])
 
 
 def _reduce(q: BlockScaledTensor, protocol: int) -> tuple[Any, ...]:

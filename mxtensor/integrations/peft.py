@@ -20,9 +20,13 @@ __all__ = ["merge_lora"]
 def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str, float]]:
     """Merges the active adapters, and returns the base model and what each packed layer lost.
 
-    Merged weights are left dense, which keeps the adapters' effect. With `repack` they return to
-    their format, whose steps are often larger than the update. The loss is the norm of the
-    rounding error over the norm of the update, so 1 or more means that nothing useful is left.
+    The loss is the norm of the rounding error over the norm of the update, so 1 or more means that nothing useful
+    is left.
+
+    Args:
+        model: From `peft.get_peft_model`. It is changed in place.
+        repack: Return merged weights to their format, whose steps are often larger than the update. By default
+            they are left dense, which keeps the adapters' effect.
     """
     if not hasattr(model, "merge_and_unload"):
         raise TypeError(f"merge_lora takes a model from peft.get_peft_model, not {type(model).__name__}")

@@ -1,8 +1,27 @@
 """Training with block-scaled products. Parameters, optimizers and checkpoints stay as they are."""
 
-from mxtensor.training._convert import convert, undo
-from mxtensor.training._expert_parallel import combine, dispatch, local_experts
+from mxtensor import _pickles
+from mxtensor.training._convert import Report, convert, undo
+from mxtensor.training._expert_parallel import Dispatched, Route, combine, dispatch, local_experts
+from mxtensor.training._expert_parallel import Hop as _Hop  # noqa: F401
+from mxtensor.training._intercept import Target as _Target  # noqa: F401
+from mxtensor.training._intercept import converted_forward as _converted_forward  # noqa: F401
 from mxtensor.training._products import grouped_mm, linear
 from mxtensor.training._recipe import Recipe
 
-__all__ = ["Recipe", "combine", "convert", "dispatch", "grouped_mm", "linear", "local_experts", "undo"]
+__all__ = [
+    "Dispatched",
+    "Recipe",
+    "Report",
+    "Route",
+    "combine",
+    "convert",
+    "dispatch",
+    "grouped_mm",
+    "linear",
+    "local_experts",
+    "undo",
+]
+
+# The underscored names are what converted models and routes hold, and so what their pickles name.
+_pickles.publish(__name__, globals())

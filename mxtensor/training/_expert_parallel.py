@@ -31,6 +31,8 @@ class Hop(NamedTuple):
 
 
 class Route(NamedTuple):
+    """The way back from the experts, for `combine`. Its fields are private."""
+
     order: Tensor  # The choices, sorted by expert.
     shape: torch.Size  # Of the choices.
     hop: Hop | None  # None where there is one rank.
@@ -50,7 +52,12 @@ def _ranks(group: Any) -> int:
 
 
 def local_experts(num_experts: int, group: Any = None) -> range:
-    """The experts that this rank holds: its piece of `torch.chunk`, as with `Shard(0)`. It may be empty."""
+    """The experts that this rank holds: its piece of `torch.chunk`, as with `Shard(0)`. It may be empty.
+
+    Args:
+        num_experts: The number on all ranks together.
+        group: The process group that shares the experts; by default, every rank.
+    """
     if num_experts < 1:
         raise ValueError(f"num_experts must be at least 1, not {num_experts}")
     ranks = _ranks(group)
@@ -135,11 +142,17 @@ def _plan_hop(order: Tensor, counts: Tensor, group: Any) -> tuple[Hop, Tensor]:
 def dispatch(
     tokens: Tensor, experts: Tensor, num_experts: int, group: Any = None, recipe: str | Format | Recipe | None = "mxfp8"
 ) -> Dispatched:
-    """Sends each of `tokens`, (count, width), to its `experts`, (count,) or (count, k). It is differentiable.
+    """Sends each token to the ranks that hold its experts. It is differentiable.
 
-    Every rank of `group` must call it, and `combine`, even with no tokens. `recipe` is the one that the experts
-    use, or None: tokens, and their results' gradients, travel in MXFP8 where it would quantize them so.
-    Without a process group it only sorts.
+    Every rank of `group` must call it, and `combine`, even with no tokens. Without a process group it only sorts.
+
+    Args:
+        tokens: Of shape (count, width).
+        experts: The indices that each token goes to, of shape (count,) or (count, k).
+        num_experts: The number on all ranks together.
+        group: The process group that shares the experts; by default, every rank.
+        recipe: The one that the experts use, or None. Tokens, and their results' gradients, travel in MXFP8
+            where it would quantize them so.
     """
     recipe = None if recipe is None else as_recipe(recipe)
     if tokens.dim() != 2 or experts.dim() not in (1, 2) or len(experts) != len(tokens) or 0 in experts.shape[1:]:
@@ -163,7 +176,12 @@ def dispatch(
 
 
 def combine(outputs: Tensor, dispatched: Dispatched) -> Tensor:
-    """Returns the experts' `outputs` to their tokens, as (count, width) or (count, k, width), for the caller to mix."""
+    """Returns the experts' results to their tokens, as (count, width) or (count, k, width), for the caller to mix.
+
+    Args:
+        outputs: One row for each of `dispatched.tokens`, in the same order.
+        dispatched: What `dispatch` returned.
+    """
     route = dispatched.route
     if outputs.dim() != 2 or len(outputs) != len(dispatched.tokens):
         raise ValueError(

@@ -1,5 +1,6 @@
 """Pickles and exported programs of a release open whole, and compute what they did then."""
 
+import pkgutil
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,28 @@ def test_reports_and_formats():
     assert checkpoint.to_dict().items() >= saved["summary"].items()
     assert "14 weights packed" in repr(checkpoint)
     assert saved["formats"] == [mx.Format.named(name) for name in FORMATS]
+
+
+def test_other_records_and_the_public_members():
+    saved = stored("records.pt")
+    assert len(saved["members"]) == 19
+    for name, member in saved["members"].items():
+        assert member is pkgutil.resolve_name(name), name
+    assert isinstance(saved["explanation"], mx.Explanation) and "reference" in repr(saved["explanation"])
+    assert saved["element"] == mx.Format.named("nvfp4").element
+    assert isinstance(saved["scale"], mx.Scale) and saved["scale"].dtype == torch.float8_e4m3fn
+    dispatched = saved["dispatched"]
+    assert dispatched.offs.tolist() == [1, 2]
+    assert_equal(mx.training.combine(dispatched.tokens, dispatched), saved["x"])
+
+
+def test_configs():
+    pytest.importorskip("torchao")
+    pytest.importorskip("transformers", minversion="5.27")
+    for_torchao, for_transformers = stored("configs.pt").values()
+    assert for_torchao == mx.integrations.torchao.MXTensorConfig("mxfp4", "mxfp8", "floor")
+    assert for_transformers.format is mx.Format.named("mxfp4")
+    assert (for_transformers.exclude, for_transformers.method) == ("*.up_proj", "search")
 
 
 def assert_weights(saved, packed):

@@ -115,7 +115,42 @@ def training_model(path):
     torch.save({"model": model, "x": x, "out": out.detach(), "gradients": gradients}, path)
 
 
+def records(path):
+    """What else a public call returns, and the public classes and functions themselves."""
+    x = varied(2, 32)
+    nvfp4 = mx.Format.named("nvfp4")
+    members = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in (mx, mx.training)
+        for name in module.__all__
+        if name != "training"
+    }
+    with mx.use_backends("reference"):
+        explanation = mx.explain(x, mx.quantize(x, nvfp4))
+    stored = {
+        "members": members | {"mxtensor.BlockScaledTensor": mx.MXTensor.__base__},
+        "explanation": explanation,
+        "element": nvfp4.element,
+        "scale": nvfp4.scale,
+        "x": x,
+        "dispatched": mx.training.dispatch(x, torch.tensor([1, 0]), 2),
+    }
+    torch.save(stored, path)
+
+
+def configs(path):
+    from mxtensor.integrations import torchao, transformers
+
+    stored = {
+        "torchao": torchao.MXTensorConfig("mxfp4", "mxfp8", "floor"),
+        "transformers": transformers.MXTensorConfig(mx.Format.named("mxfp4"), exclude="*.up_proj", method="search"),
+    }
+    torch.save(stored, path)
+
+
 WRITERS = {
+    "records.pt": records,
+    "configs.pt": configs,
     "program.pt2": program,
     "schemas.txt": schemas,
     "tensors.pt": tensors,

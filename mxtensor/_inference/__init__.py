@@ -1,1 +1,0 @@
-"""A path that stored pickles name."""
