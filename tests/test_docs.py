@@ -11,7 +11,7 @@ from scripts import api_reference
 from tests.support.models import save_with_tokenizer, tiny_model
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {page.stem: page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -56,10 +56,17 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
     assert isinstance(names["model"].model.layers[0].mlp.up_proj.weight, mx.NVFP4Tensor)
 
 
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", PAGES[page].read_text()):
-        assert (PAGES[page].parent / target).exists(), target
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        assert not heading or heading in anchors(path), (target, heading)
 
 
 def test_the_api_reference_is_current():
