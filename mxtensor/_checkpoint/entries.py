@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._formats import E4M3, Format
-from mxtensor._layouts import CANONICAL, empty_parts
+from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._layouts import CANONICAL, block_count, row_bytes
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts, Spec
 
@@ -27,7 +27,7 @@ class Form(NamedTuple):
     format: Format | None = None
     axis: int = 0
     activations: Format | None = None
-    static_input: bool = False  # Whether NVFP4 activations have a calibrated global scale.
+    static_input: bool = False  # Whether its activations have a calibrated scale.
     scale_rule: str | None = None
 
     @staticmethod
@@ -80,16 +80,21 @@ class Form(NamedTuple):
         spec = Spec(self.format.name, self.axis, self.scale_rule or self.format.default_rule, activations)
         return BlockScaledTensor._wrap(parts, spec, self.shape, self.dtype)
 
+    def parts(self) -> dict[str, Form]:
+        """The canonical parts of a packed tensor of this form, by their names in `Parts`."""
+        assert self.format is not None
+        per_row = {"global_scale": self.format.has_global_scale, "input_scale": self.static_input}
+        return {
+            "data": Form((*self.rows, row_bytes(self.format, self.length)), torch.uint8),
+            "scale": Form((*self.rows, block_count(self.format, self.length)), torch.uint8),
+            **{role: Form((*self.rows, 1), torch.float32) for role, present in per_row.items() if present},
+        }
+
     def blank(self) -> Tensor:
         """An uninitialized tensor of this form."""
         if self.format is None:
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        data, scale = empty_parts(self.format, self.rows, self.length, torch.device("cpu"))
-        per_row = [
-            data.new_empty((*self.rows, 1), dtype=torch.float32) if present else None
-            for present in (self.format.has_global_scale, self.static_input)
-        ]
-        return self.wrap(Parts(data, scale, *per_row))
+        return self.wrap(Parts(**{role: part.blank() for role, part in self.parts().items()}))
 
 
 @dataclass(frozen=True)
@@ -123,13 +128,12 @@ def with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def check_finite(name: str, q: BlockScaledTensor) -> None:
-    element, scale = q.format.element, q.format.scale
+    element, nan = q.format.element, q.format.scale.nan_code
     if q.numel() == 0:
         return
-    bad_scales = (
-        _has_code_above(q._scale, E4M3.max_code) if q.format.has_global_scale else q._scale.max() == scale.nan_code
-    )
-    if bad_scales or (element.dtype.is_floating_point and _has_code_above(q._data, element.max_code)):
+    if (q._scale & nan).max() == nan or (
+        element.dtype.is_floating_point and _has_code_above(q._data, element.max_code)
+    ):
         raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
 
 
@@ -138,12 +142,19 @@ def _has_code_above(codes: Tensor, magnitude: int) -> bool:
     return bool(codes.view(torch.int8).max() > magnitude or codes.max() > 0x80 | magnitude)
 
 
+def takes_static_scale(activations: Format | None) -> bool:
+    return activations is not None and activations.has_global_scale
+
+
 def name_of(format: Format | None) -> str | None:
     return None if format is None else format.name
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+DTYPES_BY_NAME = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
 
 def natural_order(name: str) -> list[str | int]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from mxtensor._checkpoint.entries import Entry, dtype_name, natural_order
+from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, natural_order
 from mxtensor._checkpoint.files.containers import Contents, read_json
 from mxtensor._checkpoint.files.folders import CONFIG, MODELOPT_CONFIG, Location, find_weights_file, locate, read_shards
 from mxtensor._checkpoint.files.watch import Watch
@@ -102,9 +102,7 @@ def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[s
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    if path.is_symlink() and not path.exists():
-        raise FileNotFoundError(f"{path} is a link to a file that is missing; download it again")
-    return read_json(path, MAX_CONFIG_BYTES) if path.exists() else {}
+    return read_json(path, MAX_CONFIG_BYTES) if path.exists() or path.is_symlink() else {}
 
 
 def assemble(
@@ -137,9 +135,7 @@ def assemble(
 
 def _model_dtype(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> torch.dtype:
     """The configuration's, or else the one that holds the most values."""
-    declared = config.get("dtype") or config.get("torch_dtype")
-    for dtype in FLOAT_DTYPES:
-        if dtype_name(dtype) == declared:
-            return dtype
+    if declared := DTYPES_BY_NAME.get(str(config.get("dtype") or config.get("torch_dtype"))):
+        return declared
     forms = [entry.form for name, entry in entries.items() if not name.endswith(("scale", "scale_2", "scale_inv"))]
     return max(FLOAT_DTYPES, key=lambda dtype: sum(form.values for form in forms if form.dtype == dtype))

@@ -21,6 +21,7 @@ from mxtensor._tensor import BlockScaledTensor
 __all__ = ["add_tensor", "read_tensors"]
 
 _BLOCKS_PER_GROUP = {MXFP4: 1, NVFP4: 4}  # A group holds its blocks' scales, and then their elements.
+_SCALES = ("scale", "input_scale")  # The tensors beside one that has a global scale.
 _FORMATS = {format.name.upper(): format for format in _BLOCKS_PER_GROUP}
 
 
@@ -40,7 +41,7 @@ def add_tensor(writer: Any, name: str, q: BlockScaledTensor) -> None:
     parts = canonical_parts(q).map(Tensor.cpu)
     scales = {
         _beside(name, role): _per_matrix(name, part)
-        for role, part in (("scale", parts.global_scale), ("input_scale", parts.input_scale))
+        for role, part in zip(_SCALES, (parts.global_scale, parts.input_scale), strict=True)
         if part is not None
     }
     # Byte j of a block holds element j, and above it the element half a block later.
@@ -67,7 +68,7 @@ def read_tensors(path: str | os.PathLike[str], dtype: torch.dtype = torch.float3
         for name, tensor in stored.items()
         if tensor.tensor_type.name in _FORMATS
     }
-    used = {_beside(name, role) for name, q in packed.items() if q.format == NVFP4 for role in ("scale", "input_scale")}
+    used = {_beside(name, role) for name, q in packed.items() if q.format.has_global_scale for role in _SCALES}
     return {
         name: packed[name] if name in packed else _read_dense(gguf, tensor, dtype)
         for name, tensor in stored.items()
@@ -100,17 +101,11 @@ def _read_packed(name: str, format: Format, stored: Mapping[str, Any], dtype: to
     codes = unpack_codes(groups[..., blocks:].flatten(-2), 4).unflatten(-1, (-1, half, 2))
     data, scale = pack_codes(codes.transpose(-2, -1).flatten(-3), 4), groups[..., :blocks].contiguous()
 
-    def multiplier(role: str) -> Tensor | None:
-        if format != NVFP4 or _beside(name, role) not in stored:
-            return None
-        values = torch.tensor(stored[_beside(name, role)].data)
-        if values.numel() not in (1, torch.Size(shape[:-2]).numel()):
-            raise ValueError(f"{_beside(name, role)} needs one value for each matrix of {name}; the file is damaged")
-        return values if values.numel() == 1 else values.reshape(*shape[:-2], 1, 1)
-
-    global_scale, input_scale = multiplier("scale"), multiplier("input_scale")
-    if format == NVFP4:
+    global_scale = input_scale = None
+    if format.has_global_scale:
+        beside = (stored.get(_beside(name, role)) for role in _SCALES)
+        global_scale, input_scale = (None if tensor is None else torch.tensor(tensor.data) for tensor in beside)
         global_scale = torch.ones(()) if global_scale is None else global_scale
         scale = scale.masked_fill(scale == format.scale.nan_code, 0)  # GGUF decodes that code as zero.
-    form = Form(shape, dtype, format, len(shape) - 1, None if input_scale is None else NVFP4, input_scale is not None)
+    form = Form(shape, dtype, format, len(shape) - 1, None if input_scale is None else format, input_scale is not None)
     return decode(name, form, data, scale, global_scale, input_scale)

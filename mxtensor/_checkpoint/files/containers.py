@@ -1,7 +1,9 @@
 """Single files: safetensors, PyTorch archives and JSON.
 
-The safetensors package writes only tensors that are all in memory, and maps whole files, which count as
-resident once read. To stream, tensors are read and written here at their offsets.
+The safetensors package checks a header and reads whole tensors, with `pread`: a mapped file counts as resident, and
+kills the process if another program shortens it. `Extent` does what its version 0.8 cannot: read part of a tensor
+without holding all of it, read F4 and empty tensors, and read PyTorch's archives. The writer is ours because the
+package's needs every tensor of a file in memory at once.
 """
 
 from __future__ import annotations
@@ -11,12 +13,15 @@ import json
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form
@@ -24,6 +29,8 @@ from mxtensor._checkpoint.entries import Entry, Form
 MAX_HEADER_BYTES = 100_000_000  # The safetensors package's own limit.
 MAX_JSON_BYTES = 500_000_000
 MAX_TENSORS = 5_000_000
+MAX_OPEN_FILES = 32
+LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -54,12 +61,13 @@ class Extent:
     path: Path
     offset: int
     form: Form
+    read_whole: Callable[[], Tensor] | None = None
 
     def read(self) -> Tensor:
-        return self._fill(self.form.blank(), self.offset)
+        return self.read_whole() if self.read_whole else self._fill(self.form.blank(), self.offset)
 
     def read_pieces(self, runs: Sequence[slice]) -> Iterator[Tensor]:
-        """They are copied, all into one buffer: a mapped file that another program shortens would kill the process."""
+        """They share one buffer."""
         spans = [range(*rows.indices(self.form.shape[0])) for rows in runs]
         buffer = self.form._replace(shape=(max(map(len, spans), default=0), *self.form.shape[1:])).blank()
         row_bytes = self.form._replace(shape=self.form.shape[1:]).nbytes
@@ -83,6 +91,8 @@ def _memory(tensor: Tensor) -> Any:
 
 
 def _first_bytes(path: Path) -> bytes:
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(f"{path} is a link to a file that is missing; download it again")
     with path.open("rb") as file:
         return file.read(64)
 
@@ -114,7 +124,12 @@ def parse_json(text: str | bytes, origin: str) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: Path) -> Contents:
+def opener() -> Callable[[Path], Any]:
+    """Opens safetensors files. It keeps the last few, since opening parses a header and there may be thousands."""
+    return lru_cache(MAX_OPEN_FILES)(partial(safe_open, framework="pt", backend="pread"))
+
+
+def read_weights(path: Path, opened: Callable[[Path], Any] | None = None) -> Contents:
     """Lists a file's tensors. What kind of file it is comes from its first bytes."""
     check_not_a_pointer(path)
     start = _first_bytes(path)
@@ -122,44 +137,46 @@ def read_weights(path: Path) -> Contents:
         raise ValueError(f"{path} is a GGUF file; read its tensors with mxtensor.integrations.gguf.read_tensors")
     if start[8:9] != b"{" and start.startswith((b"PK", b"\x80")):
         return Contents(_read_archive(path), {})
-    return _read_safetensors(path, start)
+    return _read_safetensors(path, start, opened or opener())
 
 
-def _read_safetensors(path: Path, start: bytes) -> Contents:
-    size, length = path.stat().st_size, int.from_bytes(start[:8], "little")
-    if size > 8 and start[8:9] != b"{":
+def _read_safetensors(path: Path, start: bytes, opened: Callable[[Path], Any]) -> Contents:
+    length = int.from_bytes(start[:8], "little")
+    if len(start) > 8 and start[8:9] != b"{":
         raise ValueError(f"{path} is neither a safetensors file nor a PyTorch one; download it again")
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"{path} claims a header of {length:,} bytes, over the limit of {MAX_HEADER_BYTES:,}")
-    if size <= 8 or size < 8 + length:
-        raise ValueError(f"{path} is truncated: its {size:,} bytes end inside the header; download it again")
-    with path.open("rb") as file:
-        header = parse_json(file.read(8 + length)[8:], f"the header of {path}")
-    metadata = header.pop("__metadata__", None) or {}
-    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-        raise ValueError(f"the metadata of {path} must map names to strings; the file is damaged")
-    extents = {name: _extent(path, name, facts, 8 + length) for name, facts in header.items()}
-    end = 8 + length
-    for name, extent in sorted(extents.items(), key=lambda item: (item[1].offset, item[1].form.nbytes)):
-        if extent.offset != end:
-            raise ValueError(f"{name} in {path} overlaps another tensor or follows a gap; the file is damaged")
-        end += extent.form.nbytes
-    if size != end:
-        fault = "truncated" if size < end else "damaged"
-        raise ValueError(f"{path} is {fault}: it has {size:,} bytes, and its header lists {end:,}; download it again")
-    return Contents({name: extent.entry(name) for name, extent in extents.items()}, metadata)
+
+    def read(name: str) -> Tensor:
+        with _naming_damage(path):
+            return opened(path).get_tensor(name)
+
+    with _naming_damage(path):
+        file = opened(path)
+    entries = {}
+    offset = 8 + length
+    for name in file.offset_keys():  # The package has checked that they follow each other with no gap.
+        form = _form(path, name, file.get_slice(name))
+        is_readable = form.values and form.dtype != DTYPES["F4"]
+        entries[name] = Extent(path, offset, form, partial(read, name) if is_readable else None).entry(name)
+        offset += form.nbytes
+    return Contents(entries, file.metadata() or {})
 
 
-def _extent(path: Path, name: str, facts: Any, base: int) -> Extent:
-    match facts:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            if code not in DTYPES:
-                raise ValueError(f"{name} in {path} has the dtype {code}, which this version of mxtensor cannot read")
-            if all(type(size) is int and 0 <= size < 2**63 for size in shape):
-                form = Form((*shape[:-1], shape[-1] // 2) if code == "F4" and shape else tuple(shape), DTYPES[code])
-                if end - begin == form.nbytes:
-                    return Extent(path, base + begin, form)
-    raise ValueError(f"{name} in {path} has a dtype, shape and offsets that do not agree; the file is damaged")
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}); download it again") from None
+
+
+def _form(path: Path, name: str, listed: Any) -> Form:
+    code = listed.get_dtype()
+    shape = listed.get_shape()
+    if code not in DTYPES or (code == "F4" and shape[-1] % 2) or max(shape, default=0) >= 2**63:
+        raise ValueError(f"{name} in {path} is {code} of shape {tuple(shape)}, which torch cannot hold")
+    return Form((*shape[:-1], shape[-1] // 2) if code == "F4" else tuple(shape), DTYPES[code])
 
 
 def _read_archive(path: Path) -> dict[str, Entry]:
@@ -193,11 +210,6 @@ def _is_plain_zip(path: Path) -> bool:
         return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
 
 
-def _is_legacy(path: Path) -> bool:
-    with path.open("rb") as file:
-        return torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") in file.read(32)
-
-
 def _held(name: str, tensor: Tensor) -> Entry:
     return Entry(Form.of(tensor), lambda: tensor.detach().clone(), (name,))
 
@@ -208,7 +220,7 @@ def _unpickle(path: Path, **options: Any) -> dict[str, Tensor]:
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError) as error:
         if "GLOBAL" in str(error):
             fault = "holds Python objects, and loading them could run code; save only its state_dict"
-        elif "not in the zipfile format" in str(error) and _is_legacy(path):
+        elif "not in the zipfile format" in str(error) and LEGACY_MAGIC in _first_bytes(path):
             fault = (
                 f"is in PyTorch's format from before 1.6, which torch {torch.__version__} cannot open safely; "
                 "load it under torch 2.13 or earlier and save it again"

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path, PureWindowsPath
 
-from mxtensor._checkpoint.files.containers import MAX_TENSORS, Contents, read_json, read_weights
+from mxtensor._checkpoint.files.containers import MAX_TENSORS, Contents, opener, read_json, read_weights
 from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._extras import require
 from mxtensor._model.hosts.transformers import CONFIG
@@ -92,8 +92,6 @@ def find_weights_file(path: Path) -> tuple[Path, Path | None]:
 
 def read_shards(path: Path, watch: Watch) -> dict[Path, Contents]:
     """The contents of a weights file, or of every shard that an index lists."""
-    if not path.exists():
-        raise FileNotFoundError(f"{path} is a link to a file that is missing; download it again")
     watch.add(path)
     if path.suffix != ".json":
         return {path: read_weights(path)}
@@ -103,7 +101,8 @@ def read_shards(path: Path, watch: Watch) -> dict[Path, Contents]:
     if len(shard_of) > MAX_TENSORS:
         raise ValueError(f"{path} lists {len(shard_of):,} tensors, over the limit of {MAX_TENSORS:,}")
     paths = {shard: _shard_path(path, shard) for shard in sorted(set(shard_of.values()))}
-    shards = {shard: read_weights(watch.add(shard)) for shard in dict.fromkeys(paths.values())}
+    opened = opener()
+    shards = {shard: read_weights(watch.add(shard), opened) for shard in dict.fromkeys(paths.values())}
     for name, shard in shard_of.items():
         if name not in shards[paths[shard]].entries:
             raise ValueError(f"{path} says that {name} is in {shard}, which lacks it; download both again")

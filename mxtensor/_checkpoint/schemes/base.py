@@ -6,16 +6,14 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite, dtype_name
+from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite, dtype_name, takes_static_scale
 from mxtensor._formats import MXFP4, MXFP8, NVFP4, Format
-from mxtensor._layouts import block_count, row_bytes
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts
 
@@ -173,14 +171,11 @@ def decode(
     global_scale: Tensor | None = None,
     input_scale: Tensor | None = None,
 ) -> BlockScaledTensor:
-    """A packed tensor from canonical bytes, and multipliers that broadcast to its rows."""
-    assert form.format is not None
-    data = data.view(torch.uint8).reshape(*form.rows, row_bytes(form.format, form.length))
-    scale = scale.view(torch.uint8).reshape(*form.rows, block_count(form.format, form.length))
-    per_row = [
-        None if part is None else part.float().reshape(part.shape if part.numel() != 1 else ()).expand(*form.rows, 1)
-        for part in (global_scale, input_scale)
-    ]
+    """A packed tensor from canonical bytes, and multipliers for the whole, for each matrix or for each row."""
+    parts = form.parts()
+    data = data.view(torch.uint8).reshape(parts["data"].shape)
+    scale = scale.view(torch.uint8).reshape(parts["scale"].shape)
+    per_row = [None if part is None else _for_each_row(name, part, form.rows) for part in (global_scale, input_scale)]
     if per_row[0] is not None and (zero := per_row[0] == 0).any():  # Other tools give an all-zero weight no scale.
         scale, per_row[0] = scale.masked_fill(zero, 0), per_row[0].masked_fill(zero, 1)
     for role, part in zip(("global scale", "input scale"), per_row, strict=True):
@@ -189,6 +184,14 @@ def decode(
     q = form.wrap(Parts(data, scale, *per_row).map(Tensor.contiguous))
     check_finite(name, q)
     return q
+
+
+def _for_each_row(name: str, values: Tensor, rows: tuple[int, ...]) -> Tensor:
+    if values.shape == (*rows, 1):
+        return values.float()
+    if values.numel() not in (1, math.prod(rows[:-1])):
+        raise ValueError(f"a scale of {name} needs one value for each matrix; the file is damaged")
+    return values.float().reshape(() if values.numel() == 1 else (*rows[:-1], 1, 1)).expand(*rows, 1)
 
 
 class LinearLayout(Layout):
@@ -208,17 +211,17 @@ class LinearLayout(Layout):
     def fields(self, name: str, form: Form) -> Fields:
         format, module = form.format, name.removesuffix(".weight")
         assert format is not None
-        data = Form((*form.rows, row_bytes(format, form.length)), format.element.dtype)
+        parts = form.parts()
+        scalar = Form(self.scalar, torch.float32)
         scale_dtype = format.scale.dtype if format.has_global_scale else torch.uint8
+        data_name = self.packed_name if format.element.bits == 4 else "weight"
         fields = {
-            "data": Field(f"{module}.{self.packed_name if format.element.bits == 4 else 'weight'}", data),
-            "scale": Field(f"{module}.weight_scale", Form((*form.rows, block_count(format, form.length)), scale_dtype)),
+            "data": Field(f"{module}.{data_name}", parts["data"]._replace(dtype=format.element.dtype)),
+            "scale": Field(f"{module}.weight_scale", parts["scale"]._replace(dtype=scale_dtype)),
+            "global_scale": Field(f"{module}.{self.global_name}", scalar),
+            "input_scale": Field(f"{module}.{self.input_name}", scalar),
         }
-        if format.has_global_scale:
-            fields["global_scale"] = Field(f"{module}.{self.global_name}", Form(self.scalar, torch.float32))
-        if form.static_input:
-            fields["input_scale"] = Field(f"{module}.{self.input_name}", Form(self.scalar, torch.float32))
-        return fields
+        return {role: fields[role] for role in parts}
 
     def leaves_dense(self, name: str, is_experts: bool) -> str | None:
         return None if is_experts or name.endswith(".weight") else "this layout packs only the weights of named layers"
@@ -231,22 +234,25 @@ class LinearLayout(Layout):
             )
         if form.activations not in (None, *self.formats):
             raise ValueError(f"{self.name} cannot describe the {form.activations} activations of {name}; {OWN_LAYOUT}")
-        if form.activations == NVFP4 and not form.static_input:
+        if takes_static_scale(form.activations) and not form.static_input:
             raise ValueError(
-                f"{self.name} needs a calibrated scale for the nvfp4 activations of {name}; "
+                f"{self.name} needs a calibrated scale for the {form.activations} activations of {name}; "
                 f"give calibration data (--calibration self needs no file), or {OWN_LAYOUT}"
             )
 
     def read(self, stored: Stored) -> dict[str, Entry]:
         forms = {module: form for module in stored.ending(".weight_scale") if (form := self._form(stored, module))}
         activations = self.activations(stored, {module: form.format for module, form in forms.items() if form.format})
-        static = [m for m in forms if activations[m] == NVFP4 and f"{m}.{self.input_name}" in stored.unclaimed]
-        input_scales = InputScales({module: self._input_scale(stored, module) for module in static})
+        if stored.settings.get("kv_cache_scheme") or stored.settings.get("kv_cache_quant_algo"):
+            stored.notes.append("the source quantizes its KV cache, and that setting is not applied or carried over")
+        static = [
+            m for m in forms if takes_static_scale(activations[m]) and f"{m}.{self.input_name}" in stored.unclaimed
+        ]
+        scales = _usable({module: self._input_scale(stored, module) for module in static}, stored.notes)
         entries = {}
         for module, form in forms.items():
-            scale = input_scales.usable(module, stored.notes)
-            form = form._replace(activations=activations[module], static_input=scale is not None)
-            entries[f"{module}.weight"] = self.entry(stored, f"{module}.weight", form, scale)
+            form = form._replace(activations=activations[module], static_input=module in scales)
+            entries[f"{module}.weight"] = self.entry(stored, f"{module}.weight", form, scales.get(module))
             stored.unclaimed.pop(f"{module}.weight_shape", None)
         for module in stored.ending(".weight"):
             if stored.unclaimed[f"{module}.weight"].form.dtype == torch.uint8:
@@ -271,30 +277,14 @@ class LinearLayout(Layout):
         return float(scale.reciprocal() if self.divides else scale) if scale.numel() == 1 else math.nan
 
 
-class InputScales:
+def _usable(scales: Mapping[str, float], notes: list[str]) -> dict[str, float]:
     """Static activation scales. Calibration leaves zero, infinity or NaN for an expert that it never reached."""
-
-    def __init__(self, scales: Mapping[str, float]) -> None:
-        self.scales = scales
-
-    @staticmethod
-    def _family(module: str) -> str:
-        return re.sub(r"\.\d+(?=(\.\D[^.]*)?$)", ".*", module)
-
-    @cached_property
-    def _largest(self) -> dict[str, float]:
-        largest: dict[str, float] = {}
-        for module, scale in self.scales.items():
-            if 0 < scale < math.inf:
-                largest[self._family(module)] = max(scale, largest.get(self._family(module), 0))
-        return largest
-
-    def usable(self, module: str, notes: list[str]) -> float | None:
-        scale = self.scales.get(module)
-        if scale is None or 0 < scale < math.inf:
-            return scale
-        scale = self._largest.get(self._family(module)) or max(self._largest.values(), default=1.0)
+    usable = {module: scale for module, scale in scales.items() if 0 < scale < math.inf}
+    like = {module: re.sub(r"\.\d+(?=(\.\D[^.]*)?$)", ".*", module) for module in scales}
+    largest = {like[module]: usable[module] for module in sorted(usable, key=usable.__getitem__)}
+    for module in [module for module in scales if module not in usable]:
+        usable[module] = scale = largest.get(like[module]) or max(largest.values(), default=1.0)
         notes.append(
             f"calibration left {module} no usable input scale, so it takes the largest among its like, {scale:.3g}"
         )
-        return scale
+    return usable

@@ -27,8 +27,6 @@ class CompressedTensors(LinearLayout):
             raise stored.unknown_scheme("transform_config", "rotations that must run with the model")
         if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise stored.unknown_scheme("sparsity_config", settings["sparsity_config"]["format"])
-        if settings.get("kv_cache_scheme"):
-            stored.notes.append("the source quantizes its KV cache, and that setting is not applied or carried over")
         groups = [
             (recipe, set(group["targets"]))
             for name, group in settings["config_groups"].items()

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import mxtensor
-from mxtensor._checkpoint.entries import Form
+from mxtensor._checkpoint.entries import Form, takes_static_scale
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, LinearLayout, Modules, Recipe, Stored
 from mxtensor._formats import MXFP8, NVFP4, Format
 
@@ -36,17 +36,13 @@ class ModelOpt(LinearLayout):
         for algorithm in by_layer.values() or [default]:
             if algorithm not in (*ALGORITHMS.values(), *PLAIN_FP8):
                 raise stored.unknown_scheme("quant_algo", algorithm)
-        if settings.get("kv_cache_quant_algo") or settings.get("kv_cache_scheme"):
-            stored.notes.append("the source quantizes its KV cache, and that setting is not applied or carried over")
         groups = (settings.get("config_groups") or {}).values()
         weight_only = {target for group in groups if not group.get("input_activations") for target in group["targets"]}
 
         def choose(module: str, format: Format) -> Format | None:
-            if format == NVFP4:
-                quantized = (
-                    by_layer.get(module, default) != "W4A16_NVFP4" and f"{module}.input_scale" in stored.unclaimed
-                )
-                return NVFP4 if quantized else None
+            if takes_static_scale(format):
+                is_weight_only = by_layer.get(module, default) == ALGORITHMS[Recipe(format, None)]
+                return None if is_weight_only or f"{module}.input_scale" not in stored.unclaimed else format
             return None if module in weight_only or "Linear" in weight_only else format
 
         return {module: choose(module, format) for module, format in modules.items()}
@@ -60,7 +56,11 @@ class ModelOpt(LinearLayout):
         groups = {}
         for index, (recipe, names) in enumerate(modules.packed.items()):
             weights = {"type": "float", "num_bits": recipe.format.element.bits, "group_size": recipe.format.block}
-            inputs = {"input_activations": {**weights, "dynamic": recipe.format != NVFP4}} if recipe.activations else {}
+            inputs = (
+                {"input_activations": {**weights, "dynamic": not takes_static_scale(recipe.format)}}
+                if recipe.activations
+                else {}
+            )
             targets = names if len(modules.packed) > 1 else ["Linear"]
             groups[f"group_{index}"] = {**inputs, "weights": {**weights, "dynamic": False}, "targets": targets}
         common = {"quant_method": self.method, "producer": _producer(), **_algorithms(modules)}

@@ -6,31 +6,20 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from mxtensor._checkpoint.entries import Entry, Form, dtype_name
+from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, dtype_name, takes_static_scale
 from mxtensor._checkpoint.files.containers import parse_json
 from mxtensor._checkpoint.schemes.base import Field, Fields, Layout, Modules, Stored
-from mxtensor._formats import FLOAT_DTYPES, NVFP4, Format, resolve_rule
-from mxtensor._layouts import block_count, row_bytes
+from mxtensor._formats import Format, resolve_rule
 
 VERSION = 1
+LEAVES = {"data": "qdata", "scale": "block_scale"}  # Other parts are stored under their own names.
 
 
 class Native(Layout):
     name = method = "mxtensor"
 
     def fields(self, name: str, form: Form) -> Fields:
-        assert form.format is not None
-        data, scale = row_bytes(form.format, form.length), block_count(form.format, form.length)
-        fields = {
-            "data": Field(f"{name}.qdata", Form((*form.rows, data), torch.uint8)),
-            "scale": Field(f"{name}.block_scale", Form((*form.rows, scale), torch.uint8)),
-        }
-        for role, present in (("global_scale", form.format.has_global_scale), ("input_scale", form.static_input)):
-            if present:
-                fields[role] = Field(f"{name}.{role}", Form((*form.rows, 1), torch.float32))
-        return fields
+        return {role: Field(f"{name}.{LEAVES.get(role, role)}", part) for role, part in form.parts().items()}
 
     def check(self, name: str, form: Form) -> None:
         """It holds them all."""
@@ -79,6 +68,5 @@ def _form(stored: Stored, name: str, facts: Mapping[str, Any]) -> Form:
             raise ValueError(f"axis {axis} and shape {shape} do not describe a tensor")
     except ValueError as error:
         raise ValueError(f"cannot read {name} in {stored.path}: {error}") from None
-    dtype = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}[facts["dtype"]]
-    static_input = activations == NVFP4 and f"{name}.input_scale" in stored.unclaimed
-    return Form(shape, dtype, format, axis, activations, static_input, rule)
+    static_input = takes_static_scale(activations) and f"{name}.input_scale" in stored.unclaimed
+    return Form(shape, DTYPES_BY_NAME[facts["dtype"]], format, axis, activations, static_input, rule)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._checkpoint.entries import Entry, Form, dtype_name
+from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, takes_static_scale
 from mxtensor._checkpoint.files.containers import parse_json
 from mxtensor._checkpoint.schemes.base import Layout, Stored, decode
-from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
+from mxtensor._formats import MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
 from mxtensor._layouts import CANONICAL, SWIZZLED, pack_codes, scale_shape, unswizzle_scales
 
 ELEMENTS = {
@@ -64,13 +64,12 @@ def _entry(stored: Stored, name: str, record: Mapping[str, Any]) -> Entry:
         if part in parts and parts[part].form.values not in (1, math.prod(rows[:-1])):
             raise ValueError(f"the {part} of {name} in {stored.path} needs one value a matrix; the file is damaged")
     activations = _format(stored, name, record["_type"], inputs) if inputs else None
-    static_input = activations == NVFP4 and not inputs.get("use_dynamic_per_tensor_scale")
-    dtype = next((dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == _plain(facts["orig_dtype"])), stored.dtype)
+    static_input = takes_static_scale(activations) and not inputs.get("use_dynamic_per_tensor_scale")
+    dtype = DTYPES_BY_NAME.get(_plain(facts["orig_dtype"]), stored.dtype)
     form = Form((*rows, length), dtype, format, len(rows), activations, static_input)
 
     def multiplier(part: str) -> Tensor:
-        values = parts[part].read() if part in parts else torch.ones((), device="cpu")
-        return values if values.numel() == 1 else values.reshape(*rows[:-1], 1, 1)
+        return parts[part].read() if part in parts else torch.ones((), device="cpu")
 
     def read() -> Tensor:
         data, scale = parts["qdata"].read(), parts["scale"].read().view(torch.uint8)
