@@ -28,7 +28,7 @@ from mxtensor._cli.options import add_encoding_argument, load_language_model
 from mxtensor._evaluation.metrics import Baseline, restoring_weights
 from mxtensor._model.weights import find_weights
 from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
-from mxtensor._quantization.convert import plan
+from mxtensor._quantization.plan import Request, plan
 from mxtensor._tensor import BlockScaledTensor, with_activations
 
 # English of another kind than Wikipedia's, which every Python carries.
@@ -77,7 +77,7 @@ def convert(model: Any, format: str, method: str, batches: list[Tensor], options
         for name, note in report.notes.items():
             print(f"{name}: {note}", file=sys.stderr)
         return
-    weights = [job.weight for job in plan(model, format, None, None, None)[0]]
+    weights = [job.weight for job in plan(model, Request(format)).jobs]
     if method == "torchao":
         for weight in weights:
             packed = torchao_cast(weight.tensor.detach().movedim(weight.axis, -1).contiguous(), format)

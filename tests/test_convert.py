@@ -8,7 +8,7 @@ from torch import nn
 
 import mxtensor as mx
 from mxtensor._model.memory import release_file_pages
-from mxtensor._quantization import convert as conversion
+from mxtensor._quantization import packing
 from tests.support.models import dense_twin, tiny_model
 from tests.support.numerics import assert_equal, assert_product, assert_same_bytes, is_packed, relative_error, varied
 from tests.support.spies import OperatorCalls
@@ -177,7 +177,7 @@ def test_a_failure_leaves_a_usable_model_that_can_be_finished(monkeypatch):
         return mx.quantize(*arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match=r"stopped at 1\.weight"):
-        patch.setattr(conversion, "quantize", fails_second)
+        patch.setattr(packing, "quantize", fails_second)
         mx.convert(model, "mxfp4")
     assert_product(model(x), dense_twin(model)(x))
     assert list(mx.convert(model, "mxfp4").converted) == ["1.weight", "2.weight"]

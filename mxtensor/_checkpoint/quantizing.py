@@ -16,16 +16,17 @@ from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
-from mxtensor._checkpoint.report import CheckpointReport, Layer
+from mxtensor._checkpoint.report import CheckpointReport
 from mxtensor._checkpoint.schemes import writable_layout
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
-from mxtensor._checkpoint.streaming import Quantization, Request
+from mxtensor._checkpoint.streaming import Quantization
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._extras import require
 from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.choice import Filter, Formats
-from mxtensor._quantization.convert import checked_method
+from mxtensor._quantization.plan import Request, checked_method
+from mxtensor._quantization.report import ConvertedWeight
 
 
 def quantize_checkpoint(
@@ -54,10 +55,10 @@ def quantize_checkpoint(
     A file's `encoding` is detected unless given. Only calibration and `bits_per_weight` load the model, onto
     `device`. Otherwise tensors stream, and a call that was interrupted resumes when it is made again.
     """
-    layout, method = writable_layout(to), checked_method(method)
+    layout = writable_layout(to)
     calibration = from_text(calibration, encoding)
     streams = calibration is None and bits_per_weight is None
-    request = Request(format, activations, _reusable(include), _reusable(exclude), method if streams else None)
+    request = Request(format, activations, include, exclude, checked_method(method, calibration is not None))
     checkpoint, folder = open_checkpoint(source), Target.at(target, overwrite)
     _check_request(checkpoint, request, layout, streams)
     carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)
@@ -69,7 +70,7 @@ def quantize_checkpoint(
     check_loadable(output, work.names, folder)
     replacement = folder.replacement([*carried.copies, *output.file_names()], carried.copies)
     if not streams and not dry_run:
-        convert_in_memory(checkpoint, work, method, calibration, bits_per_weight, device)
+        convert_in_memory(checkpoint, work, calibration, bits_per_weight, device)
         output = plan_output(work.entries, work.names, layout, checkpoint.config, shard_size)
     if dry_run and bits_per_weight is not None:
         output.notes.append("a dry run does not choose layers for the size budget, so these sizes are the least")
@@ -104,10 +105,6 @@ def _check_source(checkpoint: Checkpoint, names: ModelMap) -> None:
             checkpoint.generation_config()
     elif (note := missing_layers(checkpoint)) is not None:
         checkpoint.notes.append(note)
-
-
-def _reusable(patterns: Filter) -> Filter:
-    return patterns if patterns is None or callable(patterns) or isinstance(patterns, str) else list(patterns)
 
 
 def _check_request(checkpoint: Checkpoint, request: Request, layout: Layout, streams: bool) -> None:
@@ -149,13 +146,22 @@ def _report(
     after = dict.fromkeys(work.entries, 0)
     for name, origin in output.origins.items():
         after[origin] += output.size(name)
+    methods = {name: job.method for name, job in work.jobs.items()}
     layers = {
-        name: Layer.of(entry.form, checkpoint.size(work.sources[name]), after[name], work.errors.get(name))
+        name: ConvertedWeight.of(
+            entry.form, checkpoint.size(work.sources[name]), after[name], methods.get(name), work.errors.get(name)
+        )
         for name, entry in work.entries.items()
         if entry.form.format
     }
-    before, notes = sum(map(checkpoint.size, checkpoint.entries.values())), checkpoint.notes + output.notes
-    files = output.file_names()
     return CheckpointReport(
-        str(folder), output.layout.name, dry_run, before, sum(after.values()), layers, work.skipped, files, notes
+        bytes_before=sum(map(checkpoint.size, checkpoint.entries.values())),
+        bytes_after=sum(after.values()),
+        converted=layers,
+        skipped=work.skipped,
+        target=str(folder),
+        layout=output.layout.name,
+        dry_run=dry_run,
+        files=output.file_names(),
+        notes=checkpoint.notes + output.notes,
     )

@@ -19,8 +19,8 @@ from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._checkpoint.fitting import checked_loaders
 from mxtensor._checkpoint.planning import Output
 from mxtensor._checkpoint.source import assemble
-from mxtensor._model.fused import fused_sets
 from mxtensor._model.naming import ModelMap
+from mxtensor._quantization.scales import served_scales, unshared_notes
 from mxtensor._tensor import BlockScaledTensor
 
 
@@ -54,7 +54,7 @@ def check_loadable(output: Output, names: ModelMap, target: Target) -> None:
 
 
 def write_output(output: Output, target: Target, run: Run) -> Replacement:
-    scales: dict[str, list[float | None]] = {}
+    scales: dict[str, list[object]] = {}
     with staged(target, run.fingerprint) as stage:
         for file, members in output.shards.items():
             if stage.path(file).exists() and stage.path(f"/facts/{file}").exists():
@@ -74,12 +74,7 @@ def write_output(output: Output, target: Target, run: Run) -> Replacement:
                 with stage.writing(name) as draft:
                     draft.write_bytes(json.dumps(content, indent=2).encode() + b"\n")
         replacement = stage.publish(output.file_names(), output.copies)
-    output.notes += [
-        f"{' and '.join(members)} have different global scales, which were kept; servers that fuse them assume one, "
-        "so for those quantize again from the original model"
-        for members in fused_sets(scales)
-        if any(scales[name] != scales[members[0]] for name in members)
-    ]
+    output.notes += unshared_notes(scales)
     return replacement
 
 
@@ -92,8 +87,7 @@ def _write_shard(output: Output, stage: Stage, file: str, run: Run) -> None:
             yield name, tensor
         else:
             yield from layout.encode(name, tensor)
-            if layout.splits_experts and tensor.numel():
-                scales[name] = [part if part is None else float(part.max()) for part in tensor._parts[2:]]
+            scales[name] = served_scales(tensor)
         run.advance(name)
 
     with stage.writing(file) as draft, run.sources.unchanged():

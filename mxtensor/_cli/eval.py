@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import mxtensor
 from mxtensor._checkpoint.files.side_files import is_part_of_a_model
@@ -23,14 +23,15 @@ from mxtensor._cli.options import (
     load_language_model,
     positive_integer,
 )
+from mxtensor._evaluation.metrics import Baseline, Scores, restoring_weights
 from mxtensor._extras import require
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
-from mxtensor._quantization.convert import METHODS, default_method
+from mxtensor._quantization.calibration.calibrate import uses_data
+from mxtensor._quantization.calibration.reading import check_readable
+from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
+from mxtensor._quantization.plan import METHODS, default_method
 from mxtensor._quantization.report import format_bytes, format_table, model_bytes
 from mxtensor._tensor import BlockScaledTensor
-
-if TYPE_CHECKING:
-    from mxtensor._evaluation.metrics import Baseline, Scores
 
 JSON_VERSION = 1
 DEFAULT_FORMATS = (MXFP8, NVFP4, MXFP4)
@@ -66,9 +67,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from mxtensor._evaluation.metrics import Baseline
-    from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
-
     _check_options(options)
     device = choose_device(options.device)
     model, tokenizer = load_language_model(options.model, options.dtype)
@@ -96,8 +94,6 @@ def run(options: argparse.Namespace) -> None:
 
 def _check_options(options: argparse.Namespace) -> None:
     """Whatever can be refused before the slow work begins."""
-    from mxtensor._quantization.calibration.reading import check_readable
-
     if "gptq" in options.method and not options.calibration:
         raise ValueError("the gptq method needs data; add --calibration FILE, or --calibration self")
     if options.calibration and not any(_needs_data(method, options) for method in options.method or ["gptq"]):
@@ -125,7 +121,7 @@ def _input_files(options: argparse.Namespace) -> list[Path]:
 
 
 def _needs_data(method: str, options: argparse.Namespace) -> bool:
-    return method == "gptq" or options.activations == NVFP4 or options.bits_per_weight is not None
+    return uses_data(method, options.activations) or options.bits_per_weight is not None
 
 
 def _measure_checkpoint(folder: str, original: Any, baseline: Baseline) -> Result:
@@ -134,8 +130,6 @@ def _measure_checkpoint(folder: str, original: Any, baseline: Baseline) -> Resul
 
 
 def _measure_formats(model: Any, baseline: Baseline, batches: Any, options: argparse.Namespace) -> Iterator[Result]:
-    from mxtensor._evaluation.metrics import restoring_weights
-
     bits = options.bits_per_weight
     only_checkpoints = options.checkpoint and not (options.method or options.calibration or options.activations or bits)
     defaults = [format for format in DEFAULT_FORMATS if not only_checkpoints and (bits is None or format != MXFP8)]

@@ -7,10 +7,9 @@ import json
 from typing import Any
 
 from mxtensor._checkpoint.entries import Form, dtype_name
-from mxtensor._checkpoint.report import folded, format_shape
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._cli.options import add_report_arguments
-from mxtensor._quantization.report import format_bytes, format_table
+from mxtensor._quantization.report import folded, format_bytes, format_shape, format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -22,7 +22,7 @@ from mxtensor._cli.options import (
 )
 from mxtensor._quantization.calibration.reading import check_readable
 from mxtensor._quantization.calibration.text import SELF, calibration_batches
-from mxtensor._quantization.convert import METHODS
+from mxtensor._quantization.plan import METHODS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

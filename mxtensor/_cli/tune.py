@@ -23,7 +23,7 @@ from mxtensor._formats import NVFP4
 from mxtensor._model.families import ROUTE_NAMES
 from mxtensor._model.hosts.transformers import skeleton_of
 from mxtensor._model.weights import Role
-from mxtensor._quantization.convert import plan
+from mxtensor._quantization.plan import Request, plan
 
 TOKENS = (1, 8, 16, 32, 64, 128, 512, 4096)
 
@@ -109,7 +109,9 @@ def _model_shapes(folder: Path, options: argparse.Namespace) -> list[Shape]:
         raise ValueError(f"{options.model} is quantized already; name its --format, which `mxtensor inspect` shows")
     model = skeleton_of(config, options.model, DTYPES[options.dtype])
     shapes = []
-    for job in plan(model, options.format or NVFP4, options.activations, options.include, options.exclude)[0]:
+    for job in plan(
+        model, Request(options.format or NVFP4, options.activations, options.include, options.exclude)
+    ).jobs:
         sizes = list(job.weight.tensor.shape)
         depth = sizes.pop(job.weight.axis)
         if job.weight.role is Role.EMBEDDING or len(sizes) > 2 or math.prod(sizes) * depth == 0:

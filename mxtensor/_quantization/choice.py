@@ -21,7 +21,8 @@ def matches(pattern: str, name: str) -> bool:
     return any(fnmatchcase(".".join(parts[:end]), pattern) for end in range(len(parts), 0, -1))
 
 
-def check_patterns(role: str, patterns: Iterable[str], names: Sequence[str]) -> None:
+def check_patterns(role: str, patterns: Iterable[str], weights: Sequence[Weight]) -> None:
+    names = [use.name for weight in weights for use in weight.uses]
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"{role} takes glob patterns or a predicate, not {pattern!r}")
@@ -36,11 +37,9 @@ class Matcher:
 
     def __init__(self, role: str, given: Filter, weights: Sequence[Weight]) -> None:
         self.given = given is not None
-        self.patterns: list[str] = []
         self.predicate = given if callable(given) else None
-        if given is not None and not callable(given):
-            self.patterns = [given] if isinstance(given, str) else list(given)
-            check_patterns(role, self.patterns, [use.name for weight in weights for use in weight.uses])
+        self.patterns = [] if given is None or callable(given) else [given] if isinstance(given, str) else list(given)
+        check_patterns(role, self.patterns, weights)
 
     def _accepts(self, use: Use) -> bool:
         if self.predicate is None:
@@ -92,10 +91,15 @@ def _skip_reason(weight: Weight, included: Matcher, excluded: Matcher) -> str | 
     return None
 
 
-def formats_by_name(role: str, given: Formats | None, names: Sequence[str]) -> dict[str, Format | None]:
-    """One format for every name, or from a mapping that of the first pattern to match."""
+def formats_by_weight(role: str, given: Formats | None, weights: Sequence[Weight]) -> dict[str, Format]:
+    """One format for every weight, or from a mapping that of the first pattern to match. It omits those with none."""
     if not isinstance(given, Mapping):
-        return dict.fromkeys(names, None if given is None else Format.named(given))
+        return {} if given is None else dict.fromkeys((weight.name for weight in weights), Format.named(given))
     formats = {pattern: None if name is None else Format.named(name) for pattern, name in given.items()}
-    check_patterns(role, formats, names)
-    return {name: next((f for pattern, f in formats.items() if matches(pattern, name)), None) for name in names}
+    check_patterns(role, formats, weights)
+    return {
+        weight.name: format
+        for weight in weights
+        for use in reversed(weight.uses)  # Of tied names, the first decides.
+        if (format := next((f for pattern, f in formats.items() if matches(pattern, use.name)), None))
+    }

@@ -9,9 +9,9 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Weight, find_weights
-from mxtensor._quantization.fusion import is_two_level, move_to_global_scale, shared_global_scale
+from mxtensor._quantization.packing import Packer
+from mxtensor._quantization.scales import covering_scale, has_matrix_scales, matrix_maxima
 from mxtensor._tensor import BlockScaledTensor, quantize
 
 __all__ = ["merge_lora"]
@@ -55,23 +55,16 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
             stacklevel=2,
         )
     base_model = model.unload()
-    if repack:
-        _share_global_scales(base_model)
+    if repack:  # A merged weight may have outgrown the global scale of the layers that servers fuse with it.
+        packer = Packer.in_module(base_model)
+        packer.rescale_in(base_model, [name for name, group in packer.groups.items() if len(group) > 1])
     return base_model, lost
-
-
-def _share_global_scales(model: nn.Module) -> None:
-    """A merged weight may have outgrown the global scale of the layers that servers fuse with it."""
-    weights = {weight.name: weight for weight in find_weights(model) if is_two_level(weight.tensor)}
-    for names in sharing_sets({name: weight.tensor.shape for name, weight in weights.items()}):
-        group = [weights[name] for name in names]
-        if len(group) > 1 and (scale := shared_global_scale([weight.tensor for weight in group])) is not None:
-            move_to_global_scale(group, scale)
 
 
 def _repacked(original: BlockScaledTensor, merged: Tensor) -> Tensor:
     rule = original._spec.scale_rule
-    scale = shared_global_scale([original, merged], rule) if is_two_level(original) else None
+    shares = has_matrix_scales(original.format, original.shape, original.axis)
+    scale = covering_scale([matrix_maxima([merged])], [original], rule) if shares else None
     packed = quantize(merged.to(original.dtype), original.format, original.axis, rule, scale)
     return torch.empty_like(original).copy_(packed)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,9 @@ from torchao.quantization.transform_module import register_quantize_module_handl
 
 from mxtensor import _layouts
 from mxtensor._formats import FORMATS, NVFP4, Format, resolve_rule
-from mxtensor._model.weights import find_weights
-from mxtensor._tensor import BlockScaledTensor, from_parts, quantize, with_activations
+from mxtensor._quantization.convert import carry_out
+from mxtensor._quantization.plan import Request, plan
+from mxtensor._tensor import BlockScaledTensor, from_parts, with_activations
 from mxtensor._tensor.base import compact_scale
 
 __all__ = ["MXTensorConfig", "from_torchao", "to_torchao"]
@@ -31,7 +33,10 @@ _FORMATS = {element: FORMATS[name] for name, element in _ELEMENTS.items()}
 
 @dataclass
 class MXTensorConfig(AOBaseConfig):
-    """Makes `quantize_` pack each chosen layer's weight as an mxtensor tensor."""
+    """Makes `quantize_` pack each chosen layer's weight as `mxtensor.convert` would pack that layer alone.
+
+    `scale_rule` replaces the rule of the format's default method.
+    """
 
     format: str = "nvfp4"
     activations: str | None = None
@@ -45,13 +50,18 @@ class MXTensorConfig(AOBaseConfig):
 
 @register_quantize_module_handler(MXTensorConfig)
 def _pack_module(module: nn.Module, config: MXTensorConfig, *, parameter_name: str = "weight") -> nn.Module:
-    weight = next((w for w in find_weights(module) if w.name == parameter_name), None)
-    if weight is None:
+    layer = parameter_name.removesuffix(".weight")
+    planned = plan(module, Request(config.format, config.activations, include=lambda name: name == layer))
+    for job in planned.jobs:
+        job.asked_rule = config.scale_rule and resolve_rule(job.format, config.scale_rule)
+    report = carry_out(module, planned)
+    if parameter_name in report.skipped:
+        reason = report.skipped[parameter_name]
+        warnings.warn(f"quantize_ left a {type(module).__name__}'s {parameter_name} as it is: {reason}", stacklevel=2)
+    elif not report.converted:
         raise ValueError(
             f"{type(module).__name__} has no matrix named {parameter_name!r}; narrow quantize_'s filter_fn"
         )
-    packed = quantize(weight.tensor, config.format, weight.axis, config.scale_rule)
-    weight.replace(with_activations(packed, config.activations))
     return module
 
 

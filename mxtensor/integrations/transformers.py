@@ -7,23 +7,27 @@ model.save_pretrained(folder)
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-import mxtensor
 from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.files.containers import read_weights
 from mxtensor._checkpoint.fitting import Loader, fitted, loaders
+from mxtensor._checkpoint.loading import summarized
 from mxtensor._checkpoint.schemes.native import VERSION, Native, check_version
 from mxtensor._checkpoint.source import assemble
-from mxtensor._checkpoint.streaming import Quantization, Request
+from mxtensor._checkpoint.streaming import Quantization
 from mxtensor._extras import require
 from mxtensor._formats import Format
 from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.choice import Filter, Formats
+from mxtensor._quantization.convert import carry_out
+from mxtensor._quantization.plan import Request, checked_method, plan
+from mxtensor._quantization.scales import served_scales, unshared_notes
 from mxtensor._tensor import BlockScaledTensor
 
 __all__ = ["MXTensorConfig"]
@@ -104,7 +108,8 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         self._loaders: dict[str, Loader] | None = None
 
     def _request(self) -> Request:
-        return Request(*(getattr(self.quantization_config, name) for name in Request._fields))
+        config = self.quantization_config
+        return Request(config.format, config.activations, config.include, config.exclude, checked_method(config.method))
 
     def update_device_map(self, device_map: Any) -> Any:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -149,7 +154,7 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
         if self._loaders is None and not self.pre_quantized:
-            mxtensor.convert(model, *self._request())  # type: ignore[arg-type]
+            carry_out(model, plan(model, self._request()))
         self._loaders = None
         for parameter in model.parameters():
             if isinstance(parameter, BlockScaledTensor):
@@ -170,6 +175,9 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         stored: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             stored |= dict(layout.encode(name, tensor)) if isinstance(tensor, BlockScaledTensor) else {name: tensor}
+        scales = {name: served_scales(q) for name, q in tensors.items() if isinstance(q, BlockScaledTensor)}
+        for note in summarized(unshared_notes(scales)):
+            warnings.warn(note, stacklevel=3)
         model._weight_conversions = []  # The names are those of a checkpoint already.
         return stored, layout.metadata({name: Form.of(tensor) for name, tensor in tensors.items()})
 

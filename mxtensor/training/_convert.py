@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +14,7 @@ from mxtensor._formats import Format
 from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Role, Use, Weight, find_weights
 from mxtensor._quantization.choice import Filter, skip_reasons
-from mxtensor._quantization.report import format_table
+from mxtensor._quantization.report import folded, format_sections, format_shape
 from mxtensor.training._intercept import TARGETS, Target, converted_forward
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
 
@@ -29,15 +28,11 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        alike: dict[tuple[str, tuple[int, ...]], list[str]] = {}
-        for name, shape in self.converted.items():
-            alike.setdefault((re.sub(r"(?<=\.)\d+(?=\.)", "*", name), shape), []).append(name)
-        rows: list[Sequence[str]] = [("converted", "count", "shape")]
-        for (pattern, shape), names in alike.items():
-            rows.append((pattern if len(names) > 1 else names[0], str(len(names)), "x".join(map(str, shape))))
-        tables = [format_table(table) for table in (rows, [("skipped", "reason"), *self.skipped.items()]) if table[1:]]
+        alike = folded(self.converted, lambda name: format_shape(self.converted[name]), each=False)
+        rows = [(label, str(len(names)), str(shape)) for (label, shape), names in alike.items()]
+        tables = [[("converted", "count", "shape"), *rows], [("skipped", "reason"), *self.skipped.items()]]
         summary = f"{len(self.converted)} weights train with {self.recipe}, {len(self.skipped)} skipped"
-        return "\n\n".join([*tables, summary])
+        return format_sections(tables, summary)  # type: ignore[arg-type]
 
 
 class _LocalWeight(Weight):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, fields
 
 from mxtensor._formats import FORMATS, Format
-from mxtensor._quantization.convert import streaming_rule
+from mxtensor._quantization.plan import scale_rule
 
 TRAINING_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
 TRAINING_RULES = ("floor", "rceil", "even", "ceil")
@@ -65,7 +65,7 @@ class Recipe:
                 raise ValueError(f"quantization_aware follows mxtensor.convert, which has no {name}; leave it out")
         activations = None if self.activations is None else Format.named(self.activations).name
         format = Format.named(self.format)
-        rule = str(self.scale_rule or streaming_rule(format, None) or format.default_rule).lower()
+        rule = str(self.scale_rule or scale_rule(format)).lower()
         if rule not in ("search", format.default_rule):
             raise ValueError(
                 f"mxtensor.convert packs {format} by the scale rule 'search', or by {format.default_rule!r} under "

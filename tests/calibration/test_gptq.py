@@ -12,7 +12,7 @@ import mxtensor as mx
 from mxtensor._quantization.calibration import gptq, segment
 from mxtensor._quantization.calibration.running import Call, evaluating
 from mxtensor._quantization.calibration.structure import Structure
-from mxtensor._quantization.convert import plan, streaming_rule
+from mxtensor._quantization.plan import Request, plan
 from tests.support.models import tiny_model
 from tests.support.numerics import assert_equal, assert_same_bytes, exact, is_packed, relative_error
 
@@ -147,9 +147,7 @@ def test_shortcuts_do_not_change_the_result(kind, monkeypatch):
     """Block by block with remembered outputs, against running the whole model afresh for every stage."""
     original, batches = tiny_model(kind), tokens(2)
     with evaluating(original):
-        assert (
-            len(Structure(original, plan(original, "nvfp4", None, None, None)[0], Call((batches[0],), {})).blocks) == 2
-        )
+        assert len(Structure(original, plan(original, Request("nvfp4")).jobs, Call((batches[0],), {})).blocks) == 2
     quick, _ = converted(original, "nvfp4", calibration=batches)
     monkeypatch.setattr("mxtensor._quantization.calibration.structure._likely_blocks", lambda model, jobs: [])
     monkeypatch.setattr(segment, "jobs_inside", lambda module, jobs: [])
@@ -203,7 +201,7 @@ class Mixer(nn.Linear):
 def test_models_whose_blocks_form_no_chain_are_run_whole(wiring, monkeypatch):
     original, (unseen, *batches) = Tangled(wiring), low_rank(4)
     with evaluating(original):
-        structure = Structure(original, plan(original, "nvfp4", None, None, None)[0], Call((batches[0],), {}))
+        structure = Structure(original, plan(original, Request("nvfp4")).jobs, Call((batches[0],), {}))
     assert bool(structure.blocks) == (wiring == "chain")
     model, report = converted(original, "nvfp4", calibration=batches)
     assert len(report.converted) == 5 and not report.notes
@@ -348,8 +346,7 @@ def test_methods_without_data_are_scale_rules(format, default):
     original = mlp()
     for method in ("rtn", "SEARCH", None):
         rule = "search" if (method or default).lower() == "search" else None
-        assert streaming_rule(format, method) == rule
         expected = mx.quantize(original[0].weight, format, scale_rule=rule)
         assert_same_bytes(converted(original, format, method=method)[0][0].weight, expected)
     with pytest.raises(ValueError, match="needs calibration"):
-        streaming_rule(format, "gptq")
+        converted(original, format, method="gptq")

@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from mxtensor._formats import MXFP8, Format
 from mxtensor._layouts import round_up
+from mxtensor._model.families import without_expert_number
 from mxtensor._model.fused import fused_keys
 from mxtensor._model.weights import Role
 from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.running import Call, substituted
-from mxtensor._quantization.jobs import Job, without_expert_number
+from mxtensor._quantization.plan import Job
 from mxtensor._tensor import quantize
 
 MOST_BATCHES = 8  # Ranking layers needs far less data than rounding them.
@@ -29,8 +30,8 @@ def stored_bits(job: Job, format: Format) -> float:
     return tensor.numel() // max(length, 1) * round_up(length, format.block) * format.bits_per_value
 
 
-def promote(model: nn.Module, jobs: list[Job], bits_per_weight: float, batches: Sequence[Call] | None) -> list[Job]:
-    """`jobs`, with MXFP8 for as many of the most sensitive as keep their mean size within the budget."""
+def promote(model: nn.Module, jobs: list[Job], bits_per_weight: float, batches: Sequence[Call]) -> None:
+    """Gives MXFP8 to as many of the most sensitive jobs as keep their mean size within the budget."""
     if isinstance(bits_per_weight, bool) or not isinstance(bits_per_weight, (int, float)):
         raise TypeError(f"bits_per_weight is a number such as 5.5, not {bits_per_weight!r}")
     count = sum(job.weight.tensor.numel() for job in jobs)
@@ -46,26 +47,25 @@ def promote(model: nn.Module, jobs: list[Job], bits_per_weight: float, batches: 
         raise ValueError("a size budget measures the weights, but some are on the meta device; load them first")
     harm = _harm_to_outputs(model, narrow, batches) if batches and narrow else _harm_to_weights(narrow)
     groups: dict[str, list[Job]] = {}
-    fused = fused_keys(job.weight.name for job in narrow)
+    fused = fused_keys(job.name for job in narrow)
     for job in narrow:
-        groups.setdefault(_experts_of(job) or fused[job.weight.name], []).append(job)
+        groups.setdefault(_experts_of(job) or fused[job.name], []).append(job)
 
     def cost(group: list[Job]) -> float:
         return sum(stored_bits(job, MXFP8) - stored_bits(job, job.format) for job in group)
 
-    promoted: set[str] = set()
-    for group in sorted(groups.values(), key=lambda group: -sum(harm[job.weight.name] for job in group) / cost(group)):
+    for group in sorted(groups.values(), key=lambda group: -sum(harm[job.name] for job in group) / cost(group)):
         if cost(group) <= spare:
             spare -= cost(group)
-            promoted.update(job.weight.name for job in group)
-    # No server multiplies 8-bit weights by 4-bit activations, so those are promoted too.
-    return [Job(job.weight, MXFP8, job.activations and MXFP8) if job.weight.name in promoted else job for job in jobs]
+            for job in group:
+                job.format = MXFP8
+                job.activations = job.activations and MXFP8  # No server multiplies 8-bit weights by 4-bit activations.
 
 
 def _experts_of(job: Job) -> str | None:
     """A key for all of a layer's experts, which a server runs in one kernel."""
-    name = without_expert_number(job.weight.name)
-    if name != job.weight.name:
+    name = without_expert_number(job.name)
+    if name != job.name:
         return name.partition("*")[0]
     return name.rpartition(".")[0] + ".*" if job.weight.role is Role.EXPERTS else None
 
@@ -81,19 +81,19 @@ def _harm_to_weights(jobs: Sequence[Job]) -> dict[str, float]:
     for job in jobs:
         tensor = job.weight.tensor.detach()
         relative = _squared_errors(tensor, job).sum() / tensor.float().square().sum()
-        harm[job.weight.name] = relative.nan_to_num(0.0, 0.0).item()
+        harm[job.name] = relative.nan_to_num(0.0, 0.0).item()
     return harm
 
 
 def _harm_to_outputs(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call]) -> dict[str, float]:
     """Each weight's squared errors, weighted by the Fisher information's diagonal."""
-    harm = dict.fromkeys((job.weight.name for job in jobs), 0.0)
+    harm = dict.fromkeys((job.name for job in jobs), 0.0)
 
     def measure(job: Job, leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None  # Only one gradient is held at a time.
         assert gradient is not None
         weighted = _squared_errors(leaf, job) * gradient.to_dense().float().square()
-        harm[job.weight.name] += weighted.nan_to_num_(0.0, 0.0).sum().item()
+        harm[job.name] += weighted.nan_to_num_(0.0, 0.0).sum().item()
 
     leaves = [job.weight.tensor.detach().requires_grad_() for job in jobs]
     for job, leaf in zip(jobs, leaves, strict=True):

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from mxtensor._formats import Format
+from mxtensor._model.families import without_expert_number
 from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.running import Call, substituted
 from mxtensor._quantization.calibration.segment import Segment, run_original
 from mxtensor._quantization.calibration.solver import Grid, solve
 from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, Statistics, token_emphasis
 from mxtensor._quantization.calibration.structure import Structure
-from mxtensor._quantization.jobs import Job, scale_groups, without_expert_number
-from mxtensor._tensor import BlockScaledTensor, quantize
+from mxtensor._quantization.packing import Packer
+from mxtensor._quantization.plan import Job
 
 # Experts are solved together until they have about this many outputs: enough to hide Python's overhead, and on a
 # CPU few enough to stay in its caches.
@@ -25,21 +26,15 @@ OUTPUTS_AT_ONCE_ELSEWHERE = 65536
 
 
 class Gptq:
-    """Works out the packed weights. It leaves the model as it was."""
+    """Works out each job's packed weight and largest input. It leaves the model as it was."""
 
     def __init__(self, model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call]) -> None:
-        self.packed: dict[str, BlockScaledTensor] = {}
-        self.largest_inputs: dict[str, float] = {}
-        self.starved: dict[str, list[int]] = {}
         self._jobs, self._batches = jobs, batches
         self._emphasis = [token_emphasis(batch.token_mask()) for batch in batches]
         self._structure = Structure(model, jobs, batches[0])
         # A token that takes another route drifts by a jump. Fitting those can cost a model its attention sink.
         self._corrects_drift = not any(map(_holds_experts, jobs))
-        self._global_scales: dict[str, Tensor | None] = {}
-        for group in scale_groups(model, jobs):
-            scale = group.global_scale("search")
-            self._global_scales.update((job.weight.name, scale) for job in group.jobs)
+        self._packer = Packer.in_module(model, jobs)
 
     def run(self) -> None:
         before, inside, after = self._structure.divide(self._jobs)
@@ -47,19 +42,11 @@ class Gptq:
         if any(inside):
             self._round_blocks(inside)
         self._round_outside_blocks(after)
-        if all(self.is_wholly_starved(name) for name in self.packed):
+        if all(job.method != "gptq" for job in self._jobs):
             raise ValueError(
                 f"the calibration data is too short: no weight met {FEWEST_TOKENS} tokens, or rows of input, "
                 "that are finite and not all zero; give more"
             )
-
-    def is_wholly_starved(self, name: str) -> bool:
-        packed = self.packed[name]
-        return len(self.starved.get(name, ())) == (len(packed) if packed.dim() == 3 else 1)
-
-    def _as_rounded(self, jobs: Sequence[Job]) -> AbstractContextManager[None]:
-        rounded = [(job.weight, self.packed[job.weight.name]) for job in jobs if job.weight.name in self.packed]
-        return substituted(rounded)
 
     def _round_outside_blocks(self, jobs: list[Job]) -> None:
         if jobs:
@@ -69,8 +56,8 @@ class Gptq:
         structure = self._structure
         calls = [structure.block_calls(batch) for batch in self._batches]
         original = quantized = [batch[0].first for batch in calls]
-        if self.packed:
-            with self._as_rounded(self._jobs):
+        if any(job.packed is not None for job in self._jobs):
+            with _as_rounded(self._jobs):
                 quantized = [structure.block_calls(batch)[0].first for batch in self._batches]
         last = max(index for index, jobs in enumerate(jobs_by_block) if jobs)
         for index in progress(range(last + 1), "gptq", "block"):
@@ -91,33 +78,32 @@ class Gptq:
         original_outputs, original_inputs = run_original(module, original_calls, stages, to_the_end=is_block)
         segment, in_play = Segment(module, quantized, jobs), jobs if is_block else self._jobs
         for stage in stages if is_block else progress(stages, "gptq", "layer"):
-            with self._as_rounded(in_play):
-                gathered = segment.gather(stage, self._emphasis, original_inputs.get(stage.feeds[0][0].weight.name, {}))
+            with _as_rounded(in_play):
+                gathered = segment.gather(stage, self._emphasis, original_inputs.get(stage.feeds[0][0].name, {}))
             for feed in stage.feeds:
-                self._round_feed(feed, gathered.pop(feed[0].weight.name))
-        with self._as_rounded(in_play):
+                self._round_feed(feed, gathered.pop(feed[0].name))
+        with _as_rounded(in_play):
             outputs = segment.outputs() if is_block else []
         return original_outputs or outputs, outputs
 
     def _round_feed(self, feed: list[Job], statistics: Statistics) -> None:
         starved = statistics.starved()
-        for job in feed:
-            name, weight = job.weight.name, job.weight
-            # This is the result wherever data is lacking, and the solver overwrites the rest.
-            self.packed[name] = quantize(
-                weight.tensor, job.format, weight.axis, "search", self._global_scales.get(name)
-            )
-            self.largest_inputs[name] = statistics.largest
-            if starved:
-                self.starved[name] = starved
         fed = [matrix for matrix in range(len(statistics.tokens)) if matrix not in starved]
+        for job in feed:
+            # This is the result wherever data is lacking, and the solver overwrites the rest.
+            job.packed = self._packer.whole(job.name)
+            job.largest_input = statistics.largest
+            job.asked_method = "gptq" if fed else "search"
+            if starved:
+                experts = f"expert{'s' * (len(starved) > 1)} {', '.join(map(str, starved))} " * (job.packed.dim() == 3)
+                job.notes.append(f"{experts}met fewer than {FEWEST_TOKENS} calibration tokens, and fell back to search")
         for format in dict.fromkeys(job.format for job in feed):
             self._solve([job for job in feed if job.format == format], format, statistics, fed)
 
     def _solve(self, jobs: list[Job], format: Format, statistics: Statistics, matrices: list[int]) -> None:
         """Solves weights with one input as one tall matrix, so that they share its factorization."""
         weights = [_as_stack(job.weight.tensor.detach().movedim(job.weight.axis, -1)) for job in jobs]
-        parts = [self.packed[job.weight.name]._parts.map(_as_stack) for job in jobs]
+        parts = [job.packed._parts.map(_as_stack) for job in jobs if job.packed is not None]
         heights = [weight.shape[1] for weight in weights]
         at_once = max(OUTPUTS_AT_ONCE.get(weights[0].device.type, OUTPUTS_AT_ONCE_ELSEWHERE) // sum(heights), 1)
         for first in range(0, len(matrices), at_once):
@@ -133,8 +119,12 @@ class Gptq:
                 part.data[chosen], part.scale[chosen] = own_data, own_codes
 
 
+def _as_rounded(jobs: Sequence[Job]) -> AbstractContextManager[None]:
+    return substituted([(job.weight, job.packed) for job in jobs if job.packed is not None])
+
+
 def _holds_experts(job: Job) -> bool:
-    return job.weight.tensor.dim() == 3 or without_expert_number(job.weight.name) != job.weight.name
+    return job.weight.tensor.dim() == 3 or without_expert_number(job.name) != job.name
 
 
 def _as_stack(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from mxtensor._quantization.calibration.observer import Observer, Sighting, quic
 from mxtensor._quantization.calibration.running import Call, Enough, overriding
 from mxtensor._quantization.calibration.statistics import Statistics
 from mxtensor._quantization.calibration.structure import Stage, hidden_state, jobs_inside
-from mxtensor._quantization.jobs import Job
+from mxtensor._quantization.plan import Job
 
 # Layers inside a child, such as an MLP's first, are far wider than the block, so only this much of theirs is kept.
 INNER_BYTES = 512 << 20
@@ -51,7 +51,7 @@ class Segment:
 
     def __init__(self, module: nn.Module, calls: Sequence[Call], jobs: Sequence[Job]) -> None:
         self.module, self.calls = module, calls
-        self.pending = {job.weight.name: job.weight for job in jobs}
+        self.pending = {job.name: job.weight for job in jobs}
         children = [child for child in module.children() if jobs_inside(child, jobs)]
         owners = {use.module for job in jobs for use in job.weight.uses}
         layers = (layer for child in children for layer in child.modules() if layer in owners)
@@ -86,7 +86,7 @@ class Segment:
             with Observer(self.pending.values(), partial(count, batch)):
                 self._run(batch, keep=True)
         for job in (job for feed in stage.feeds for job in feed):
-            del self.pending[job.weight.name]
+            del self.pending[job.name]
         return gathered
 
     def outputs(self) -> list[Tensor]:

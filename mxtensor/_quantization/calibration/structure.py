@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from mxtensor._model.families import without_expert_number
 from mxtensor._quantization.calibration.observer import Observer, Sighting
 from mxtensor._quantization.calibration.running import Call, Enough, overriding
-from mxtensor._quantization.jobs import Job, without_expert_number
+from mxtensor._quantization.plan import Job
 
 
 class Stage(NamedTuple):
@@ -123,19 +124,19 @@ class Structure:
     def divide(self, jobs: Sequence[Job]) -> tuple[list[Job], list[list[Job]], list[Job]]:
         """The jobs before the chain, in each of its blocks, and after it."""
         inside = [jobs_inside(block, jobs) for block in self.blocks]
-        taken = {job.weight.name for block in inside for job in block}
+        taken = {job.name for block in inside for job in block}
         order = list(self._products)
         early = set(order[: next((index for index, name in enumerate(order) if name in taken), 0)])
-        outside = [job for job in jobs if job.weight.name not in taken]
+        outside = [job for job in jobs if job.name not in taken]
         return (
-            [job for job in outside if job.weight.name in early],
+            [job for job in outside if job.name in early],
             inside,
-            [job for job in outside if job.weight.name not in early],
+            [job for job in outside if job.name not in early],
         )
 
     def stages(self, jobs: Sequence[Job]) -> list[Stage]:
         """In order of use. Experts kept in a list go together, and so do weights that the trace never met."""
-        waiting = {job.weight.name: job for job in jobs}
+        waiting = {job.name: job for job in jobs}
         stages: list[Stage] = []
         for name in self._products:
             if name not in waiting:

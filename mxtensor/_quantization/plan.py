@@ -1,0 +1,94 @@
+"""What each weight of a model is to become. Every way to pack a model starts here, and reads no values to do so."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mxtensor._formats import Format
+from mxtensor._model.weights import Weight, find_weights
+from mxtensor._quantization.choice import Filter, Formats, formats_by_weight, skip_reasons
+from mxtensor._tensor import BlockScaledTensor
+
+METHODS = ("rtn", "search", "gptq")
+
+
+class Request(NamedTuple):
+    """The choices that `mxtensor.convert` takes. `method` has been through `checked_method`."""
+
+    format: Formats | None
+    activations: Formats | None = None
+    include: Filter = None
+    exclude: Filter = None
+    method: str | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    """A weight, and what it is to become. Calibration may revise that, and adds what it learns."""
+
+    weight: Weight
+    format: Format
+    activations: Format | None
+    asked_method: str | None = None
+    asked_rule: str | None = None
+    largest_input: float = 0.0
+    input_scale: Tensor | None = None
+    packed: BlockScaledTensor | None = None  # The result, from a method that needed the model to find it.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.weight.name
+
+    @property
+    def method(self) -> str:
+        return self.asked_method or default_method(self.format)
+
+    @property
+    def rule(self) -> str:
+        return self.asked_rule or scale_rule(self.format, self.method)
+
+
+class Plan(NamedTuple):
+    jobs: list[Job]
+    skipped: dict[str, str]  # The reason for every other weight, by name.
+
+
+def plan(model: nn.Module, request: Request) -> Plan:
+    """Checks the request against a model, which may be on the meta device, and changes nothing."""
+    weights = find_weights(model)
+    formats = formats_by_weight("format", request.format, weights)
+    activations = formats_by_weight("activations", request.activations, weights)
+    reasons = skip_reasons(weights, request.include, request.exclude)
+    planned = Plan([], {})
+    for weight in weights:
+        name = weight.name
+        if name in formats and name not in reasons:
+            planned.jobs.append(Job(weight, formats[name], activations.get(name), request.method))
+        else:
+            planned.skipped[name] = reasons.get(name, "no pattern gives it a format")
+    return planned
+
+
+def checked_method(method: str | None, has_data: bool = False) -> str | None:
+    """None stands for each format's default."""
+    if method is None:
+        return "gptq" if has_data else None
+    if not isinstance(method, str) or method.lower() not in METHODS:
+        raise ValueError(f"unknown method {method!r}; choose from {', '.join(METHODS)}")
+    if method.lower() == "gptq" and not has_data:
+        raise ValueError("the gptq method needs calibration data; give some, or use the search method")
+    return method.lower()
+
+
+def default_method(format: Format) -> str:
+    """Without data. Searching pays where scales lie closer than powers of two, as docs/accuracy.md shows."""
+    return "search" if format.has_global_scale else "rtn"
+
+
+def scale_rule(format: Format, method: str | None = None) -> str:
+    """The rule that a method rounds by. GPTQ starts from the searched result, and keeps it where data is lacking."""
+    return format.default_rule if (method or default_method(format)) == "rtn" else "search"
