@@ -1,4 +1,4 @@
-"""Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8 and NVFP4."""
+"""Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8, NVFP4 and FP8."""
 
 import typing as _typing
 from importlib import import_module as _import_module
@@ -9,7 +9,7 @@ from mxtensor._formats import Element, Format, Scale
 from mxtensor._pickles import _restore as _restore
 from mxtensor._quantization.convert import convert
 from mxtensor._quantization.report import ConvertedWeight, Report
-from mxtensor._tensor import BlockScaledTensor, MXTensor, NVFP4Tensor, explain, quantize
+from mxtensor._tensor import BlockScaledTensor, FP8Tensor, MXTensor, NVFP4Tensor, explain, quantize
 from mxtensor._tensor.pickling import _unpickle as _unpickle
 
 if _typing.TYPE_CHECKING:
@@ -24,6 +24,7 @@ __all__ = [
     "ConvertedWeight",
     "Element",
     "Explanation",
+    "FP8Tensor",
     "Format",
     "MXTensor",
     "NVFP4Tensor",

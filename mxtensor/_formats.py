@@ -61,12 +61,27 @@ class Element:
 
 @dataclass(frozen=True)
 class Scale:
-    """A one-byte block scale."""
+    """The type of a block's scale: a one-byte code, a float32, or nothing."""
 
     name: str
     values: tuple[float, ...]
     nan_code: int
     dtype: torch.dtype
+    bits: int = 8
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether it is an index into `values`. Such a scale is chosen by a rule, and marks a block as NaN."""
+        return bool(self.values)
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether its range is so narrow that it needs an outer scale."""
+        return self.dtype == E4M3.dtype
+
+    @property
+    def storage(self) -> torch.dtype:
+        return torch.uint8 if self.is_coded else self.dtype
 
 
 E2M1 = Element("e2m1", 2, 1, bits=4, max_code=0x07)
@@ -78,6 +93,8 @@ INT8 = Element("int8", 0, 6, bits=8, max_code=0x7F, dtype=torch.int8)
 
 E8M0_SCALE = Scale("e8m0", (*(2.0**e for e in range(-127, 128)), math.nan), 0xFF, torch.float8_e8m0fnu)
 E4M3_SCALE = Scale("e4m3", E4M3.values, 0x7F, torch.float8_e4m3fn)
+FLOAT32_SCALE = Scale("float32", (), 0, torch.float32, bits=32)
+NO_SCALE = Scale("none", (), 0, torch.uint8, bits=0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,8 +104,15 @@ class Format:
     name: str
     element: Element
     scale: Scale
-    block: int
+    block: int  # The values of a row that share a block scale; 1 where there is none.
     default_rule: str
+    block_rows: int = 1  # The rows that share it.
+    outer_scale: str | None = None  # A float32 over the block scales, by default for each "row" or "matrix".
+    default_method: str = "rtn"
+
+    def __post_init__(self) -> None:
+        if self.scale.is_relative and self.outer_scale is None:
+            object.__setattr__(self, "outer_scale", "matrix")
 
     @staticmethod
     def named(format: str | Format) -> Format:
@@ -103,12 +127,44 @@ class Format:
         return known
 
     @property
+    def code(self) -> int:
+        """Its number, which exported programs store."""
+        return list(FORMATS).index(self.name)
+
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """The rows and columns that share a block scale."""
+        return self.block_rows, self.block
+
+    @property
+    def has_outer_scale(self) -> bool:
+        """Whether a float32 scales whole rows. Activations in such a format can take a static one."""
+        return self.outer_scale is not None
+
+    @property
     def has_global_scale(self) -> bool:
-        return self.scale.name == "e4m3"
+        """Whether it has two levels: block scales, and an outer scale over them."""
+        return self.scale.is_relative
+
+    @property
+    def largest(self) -> float:
+        """The largest value under a float32 scale of 1."""
+        return self.element.max * (E4M3.max if self.scale.is_relative else 1)
+
+    @property
+    def padding(self) -> int:
+        """Rows are stored padded to a multiple of this many values."""
+        return self.block if self.scale.is_coded else 1
+
+    @property
+    def scale_rules(self) -> tuple[str, ...]:
+        """The ways to round its scales. A float32 one is simply the nearest."""
+        return SCALE_RULES if self.scale.is_coded else ("even",)
 
     @property
     def bits_per_value(self) -> float:
-        return self.element.bits + 8 / self.block
+        """With its block scales, as a file holds them, and without the outer scale."""
+        return self.element.bits + self.scale.bits / math.prod(self.block_shape)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Format):
@@ -116,7 +172,7 @@ class Format:
         return self.name == other
 
     def _definition(self) -> tuple[object, ...]:
-        return self.name, self.element, self.scale.name, self.block, self.default_rule
+        return self.name, self.element, self.scale.name, self.block_shape, self.default_rule, self.outer_scale
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -139,9 +195,15 @@ MXFP6_E2M3 = Format("mxfp6_e2m3", E2M3, E8M0_SCALE, 32, "even")
 MXFP6_E3M2 = Format("mxfp6_e3m2", E3M2, E8M0_SCALE, 32, "even")
 MXFP4 = Format("mxfp4", E2M1, E8M0_SCALE, 32, "even")
 MXINT8 = Format("mxint8", INT8, E8M0_SCALE, 32, "even")
-NVFP4 = Format("nvfp4", E2M1, E4M3_SCALE, 16, "even")
+NVFP4 = Format("nvfp4", E2M1, E4M3_SCALE, 16, "even", outer_scale="matrix", default_method="search")
+FP8 = Format("fp8", E4M3, NO_SCALE, 1, "even", outer_scale="row")
+FP8_TENSOR = Format("fp8_tensor", E4M3, NO_SCALE, 1, "even", outer_scale="matrix")
+FP8_BLOCK = Format("fp8_block", E4M3, FLOAT32_SCALE, 128, "even", block_rows=128)
 
-FORMATS = {f.name: f for f in (MXFP8, MXFP8_E5M2, MXFP6_E2M3, MXFP6_E3M2, MXFP4, MXINT8, NVFP4)}
+MX_FORMATS = (MXFP8, MXFP8_E5M2, MXFP6_E2M3, MXFP6_E3M2, MXFP4, MXINT8)
+FP8_FORMATS = (FP8, FP8_TENSOR, FP8_BLOCK)
+# A format's position is its `code`, so only append.
+FORMATS = {f.name: f for f in (*MX_FORMATS, NVFP4, *FP8_FORMATS)}
 
 
 def resolve_rule(format: Format, rule: str | None) -> str:
@@ -149,6 +211,8 @@ def resolve_rule(format: Format, rule: str | None) -> str:
         return format.default_rule
     if not isinstance(rule, str) or rule.lower() not in SCALE_RULES:
         raise ValueError(f"unknown scale rule {rule!r}; choose from {', '.join(SCALE_RULES)}")
+    if rule.lower() not in format.scale_rules:
+        raise ValueError(f"{format}'s float32 scales leave nothing for {rule!r} to choose; leave it out")
     return rule.lower()
 
 

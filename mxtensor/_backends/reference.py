@@ -13,6 +13,7 @@ from mxtensor._backends.interface import EVERYTHING, Kernel, Product
 from mxtensor._formats import (
     E2M1,
     E4M3,
+    NVFP4,
     SEARCH_ERROR_LIMIT,
     Element,
     Format,
@@ -21,7 +22,7 @@ from mxtensor._formats import (
     search_unit,
     top_exponent_field,
 )
-from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, block_count, pack_codes, swizzle_scales, unpack_codes
+from mxtensor._layouts import CANONICAL, LAYOUTS, TILES, Packed, block_count, pack_codes, unpack_codes
 
 PANEL_VALUES = 1 << 22  # A product decodes at most about this many weights at a time.
 
@@ -60,12 +61,12 @@ def row_maxima(x: Tensor) -> Tensor:
     return F.pad(finite, (0, 1)).amax(-1, keepdim=True).contiguous()
 
 
-def global_scale_for(maxima: Tensor, rule: str | None = None) -> Tensor:
-    """The NVFP4 global scale that maps each maximum to the top of the range.
+def global_scale_for(maxima: Tensor, rule: str | None = None, format: Format = NVFP4) -> Tensor:
+    """The float32 scale that maps each maximum to the top of the range.
 
     `search` needs room for larger block scales. It takes one whole binade, so that the plain rule's choice stays open.
     """
-    top = E2M1.max * E4M3.max / (2 if rule == "search" else 1)
+    top = format.largest / (2 if rule == "search" else 1)
     scale = divide(maxima, top).clamp(min=torch.finfo(torch.float32).tiny)
     return torch.where(maxima > 0, scale, 1.0)
 
@@ -134,12 +135,40 @@ def searched_codes(
     return best
 
 
+def _blocks(values: Tensor, format: Format) -> Tensor:
+    length = values.shape[-1]
+    padded = F.pad(values, (0, -length % format.block)) if length % format.block else values
+    return padded.unflatten(-1, (block_count(format, length), format.block))
+
+
+def _tile_scales(x: Tensor, format: Format) -> Tensor:
+    """The float32 scale of each block's tile, from the tile's finite values."""
+    maxima = row_maxima(_blocks(x, format))[..., 0]
+    if TILES.holds(format, x.shape[:-1]):
+        tiles = F.pad(maxima, (0, 0, 0, -x.shape[-2] % format.block_rows))
+        tiles = tiles.unflatten(-2, (tiles.shape[-2] // format.block_rows, format.block_rows)).amax(-2)
+        maxima = TILES.unpack(format, tiles, x.shape[:-1], x.shape[-1])
+    return global_scale_for(maxima, format=format)
+
+
+def _quantize_under_floats(x: Tensor, format: Format, outer: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With no scale code to mark a block, a value that is not finite takes the element's own NaN."""
+    if outer is None:
+        scale = _tile_scales(x, format)
+        steps = scale.repeat_interleave(format.block, -1)[..., : x.shape[-1]]
+    else:
+        scale = x.new_empty((*x.shape[:-1], 0), dtype=format.scale.storage)
+        steps = outer
+    codes = torch.where(x.isfinite(), encode(x.float() / steps, format.element), format.element.max_code + 1)
+    return codes.contiguous(), scale.contiguous()
+
+
 def quantize(
     x: Tensor, format: Format, rule: str, global_scale: Tensor | None, layout: str = CANONICAL
 ) -> tuple[Tensor, Tensor]:
-    length = x.shape[-1]
-    padded = F.pad(x.float(), (0, -length % format.block))
-    blocks = padded.unflatten(-1, (block_count(format, length), format.block))
+    if not format.scale.is_coded:
+        return _quantize_under_floats(x, format, global_scale)
+    blocks = _blocks(x.float(), format)
     finite = blocks.isfinite().all(-1)
     blocks = torch.where(finite[..., None], blocks, 0.0)
     scale = scale_codes(blocks.abs().amax(-1), format, "even" if rule == "search" else rule, global_scale, x.dtype)
@@ -148,28 +177,33 @@ def quantize(
     step = steps_of(scale, format, global_scale)
     data = pack_codes(encode(blocks / step[..., None], format.element).flatten(-2), format.element.bits)
     scale = torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
-    return data.contiguous(), swizzle_scales(scale) if layout == SWIZZLED else scale.contiguous()
+    return data.contiguous(), LAYOUTS[layout].pack(format, scale).contiguous()
 
 
 def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
     format = packed.format
-    elements = decode(unpack_codes(packed.data, format.element.bits), format.element.values)
-    blocks = elements.unflatten(-1, (packed.scale.shape[-1], format.block))
-    values = (blocks * decode(packed.scale, format.scale.values)[..., None]).flatten(-2)
+    values = decode(unpack_codes(packed.data, format.element.bits), format.element.values)
+    if format.scale.bits:
+        scales = decode(packed.scale, format.scale.values) if format.scale.is_coded else packed.scale
+        values = (_blocks(values, format) * scales[..., None]).flatten(-2)
     if packed.global_scale is not None:
         values = values * packed.global_scale
     return values[..., : packed.length].to(dtype).contiguous()
 
 
+def quantize_activations(x: Tensor, format: Format, static: Tensor | None = None) -> Packed:
+    """Rows that share no scale with each other, unless it is a `static` outer one."""
+    if format.has_outer_scale and static is None:
+        static = global_scale_for(row_maxima(x), format=format)
+    # As a stack of one-row matrices, whose tiles are then one row high.
+    data, scale = quantize(x[:, None], format, format.default_rule, None if static is None else static[:, None])
+    return Packed(data[:, 0], scale[:, 0], static, format, x.shape[-1])
+
+
 def _left_operand(p: Product) -> Tensor:
     a = p.a
     if isinstance(a, Tensor) and p.a_format is not None:
-        a = a.float() if a.dtype == torch.float64 else a
-        global_scale = p.a_global
-        if p.a_format.has_global_scale and global_scale is None:
-            global_scale = global_scale_for(row_maxima(a))
-        parts = quantize(a, p.a_format, p.a_format.default_rule, global_scale)
-        a = Packed(*parts, global_scale, p.a_format, a.shape[-1])
+        a = quantize_activations(a.float() if a.dtype == torch.float64 else a, p.a_format, p.a_global)
     return dequantize(a, torch.float32) if isinstance(a, Packed) else a
 
 

@@ -31,7 +31,7 @@ def _check_source(x: Tensor) -> None:
 
 def _check_quantize(x: Tensor, format: Format, global_scale: Tensor | None, layout: str) -> None:
     _check_source(x)
-    library.check_layout(layout, x.shape[:-1])
+    library.check_layout(layout, format, x.shape[:-1])
     library.check_global_scale(format, signature(global_scale), x.shape[:-1])
     library.check_devices(signature(x), signature(global_scale))
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._formats import FLOAT_DTYPES, Format
-from mxtensor._layouts import CANONICAL, SWIZZLED, row_bytes, scale_shape
+from mxtensor._layouts import CANONICAL, LAYOUTS, row_bytes
 
 LIBRARY = torch.library.Library("mxtensor", "DEF")
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -116,15 +116,15 @@ def check_part(role: str, part: Signature | None, shape: Sequence[int], dtype: t
 
 
 def check_global_scale(format: Format, global_scale: Signature | None, rows: Sequence[int]) -> None:
-    if format.has_global_scale:
+    if format.has_outer_scale:
         check_part(f"the {format} global scale", global_scale, (*rows, 1), torch.float32)
     elif global_scale is not None:
         raise ValueError(f"{format} has no global scale; leave it out, or use nvfp4")
 
 
-def check_layout(layout: str, rows: Sequence[int]) -> None:
-    if layout != CANONICAL and (layout != SWIZZLED or not rows):
-        raise ValueError(f"a layout is {CANONICAL!r} or, for matrices, {SWIZZLED!r}; got {layout!r}")
+def check_layout(layout: str, format: Format, rows: Sequence[int]) -> None:
+    if layout not in LAYOUTS or not LAYOUTS[layout].holds(format, rows):
+        raise ValueError(f"a layout is {CANONICAL!r} or, for matrices with scale bytes, 'swizzled'; got {layout!r}")
 
 
 def check_packed(
@@ -138,8 +138,8 @@ def check_packed(
     rows = data[0][:-1]
     if length < 0:
         raise ValueError(f"the length of the blocked axis cannot be {length}")
-    check_layout(layout, rows)
+    check_layout(layout, format, rows)
     check_part(f"{format} data for {length} values a row", data, (*rows, row_bytes(format, length)), torch.uint8)
-    check_part(f"the {format} scales", scale, scale_shape(format, rows, length, layout), torch.uint8)
+    check_part(f"the {format} scales", scale, LAYOUTS[layout].scale_shape(format, rows, length), format.scale.storage)
     check_global_scale(format, global_scale, rows)
     check_devices(data, scale, global_scale)

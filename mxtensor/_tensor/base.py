@@ -1,4 +1,4 @@
-"""The base class of both tensor types: its fields, and the way in for every torch operation."""
+"""The base class of the tensor types: its fields, and the way in for every torch operation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mxtensor._formats import FLOAT_DTYPES, FORMATS, NVFP4, Format
+from mxtensor._formats import FLOAT_DTYPES, FORMATS, Format
 from mxtensor._layouts import CANONICAL, Packed
 from mxtensor._ops import casts
 from mxtensor._ops.library import check_not_freed
@@ -42,9 +42,9 @@ class Parts(NamedTuple):
 
     data: Tensor
     scale: Tensor
-    # One float32 a row, so that slicing, joining and copying rows never round again.
+    # The outer scale: one float32 a row, so that slicing, joining and copying rows never round again.
     global_scale: Tensor | None = None
-    input_scale: Tensor | None = None  # The static global scale for NVFP4 activations.
+    input_scale: Tensor | None = None  # The static outer scale of activations.
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Parts:
         return Parts(*[None if part is None else function(part) for part in self])  # type: ignore[arg-type]
@@ -76,26 +76,32 @@ class BlockScaledTensor(WithoutMemory):
     _global_scale: Tensor | None
     _input_scale: Tensor | None
     _spec: Spec
-    _classes: ClassVar[dict[bool, type[BlockScaledTensor]]] = {}
+    _classes: ClassVar[dict[str, type[BlockScaledTensor]]] = {}  # By format. Users' subclasses are never entered.
 
-    def __init_subclass__(cls, *, two_level: bool) -> None:
-        BlockScaledTensor._classes[two_level] = cls
+    def __init_subclass__(cls, two_level: bool | None = None) -> None:
+        """`two_level`, which subclasses once had to give, is ignored."""
 
     def __new__(cls, source: Any = None, requires_grad: bool = False, *, _fields: Any = None) -> BlockScaledTensor:
-        """Not for users. accelerate rebuilds parameters as `type(p)(value, requires_grad)`."""
+        """A parameter of this class with `source`'s bytes. accelerate rebuilds parameters this way."""
         if _fields is not None:
             parts, spec, shape, dtype = _fields
             return cls._wrap(Parts(*parts), Spec(*spec), shape, dtype)
         if not isinstance(source, BlockScaledTensor):
             raise TypeError(f"make a {cls.__name__} with mxtensor.quantize or {cls.__name__}.from_parts")
-        return torch.nn.Parameter(source, requires_grad)  # type: ignore[return-value]
+        return torch.nn.Parameter(source.as_subclass(cls), requires_grad)  # type: ignore[return-value]
 
-    @staticmethod
+    def as_subclass(self, cls: Any) -> Any:
+        if not issubclass(cls, BlockScaledTensor):
+            raise TypeError(f"a packed tensor has no dense memory to make a {cls.__name__} of; use q.dequantize()")
+        return cls._wrap(self._parts, self._spec, self.shape, self.dtype, self.stride())
+
+    @classmethod
     def _wrap(
-        parts: Parts, spec: Spec, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
+        cls, parts: Parts, spec: Spec, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None
     ) -> BlockScaledTensor:
         """The one constructor. `strides` are those that a dense tensor would have; no kernel reads them."""
-        cls = BlockScaledTensor._classes[parts.global_scale is not None]
+        if not issubclass(cls, BlockScaledTensor._classes[spec.format]):
+            cls = BlockScaledTensor._classes[spec.format]
         if torch.compiler.is_dynamo_compiling():  # It puts a call of the class in the graph, but cannot trace further.
             return cls(_fields=(tuple(parts), tuple(spec), tuple(shape), dtype))
         self = Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=parts.data.device)  # type: ignore[arg-type]
@@ -106,7 +112,8 @@ class BlockScaledTensor(WithoutMemory):
     def _hold(self, parts: Parts, spec: Spec) -> None:
         self._data, self._scale, self._global_scale, self._input_scale = parts
         self._spec = spec
-        if spec.activations == NVFP4.name and parts.input_scale is None and type(parts.data) is Tensor:
+        takes_scale = spec.activations is not None and FORMATS[spec.activations].has_outer_scale
+        if takes_scale and parts.input_scale is None and type(parts.data) is Tensor:
             input_scales.await_scale(self)
 
     @property
@@ -140,6 +147,16 @@ class BlockScaledTensor(WithoutMemory):
         """A meta tensor that works out an operation's shape, strides and errors as torch would."""
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
 
+    def _is_finite(self) -> bool:
+        """Whether `quantize` met no NaN or infinity, which it marks in the scale codes or else in the elements."""
+        format = self.format
+        codes = self._scale if format.scale.is_coded else self._data
+        above = format.scale.nan_code if format.scale.is_coded else format.element.max_code + 1
+        if not has_values(codes) or codes.numel() == 0:
+            return True
+        # Two maxima need no copy: one sees the positive codes, and the other the negative ones.
+        return int(codes.view(torch.int8).max()) < above and int(codes.max()) < (above | 0x80)
+
     @property
     def format(self) -> Format:
         return FORMATS[self._spec.format]
@@ -157,7 +174,7 @@ class BlockScaledTensor(WithoutMemory):
 
     @property
     def qdata(self) -> Tensor:
-        """The elements in canonical order, padded to whole blocks and packed along `axis`."""
+        """The elements in canonical order, padded to `format.padding` and packed along `axis`."""
         return self._data.view(self.format.element.dtype).movedim(-1, self.axis)
 
     @property
@@ -169,11 +186,11 @@ class BlockScaledTensor(WithoutMemory):
     @property
     def global_scale(self) -> Tensor | None:
         """NVFP4's multiplier: a scalar, one for each matrix of a stack, or one a row. It broadcasts."""
-        return compact_scale(self._global_scale, self.axis)
+        return compact_scale(self._global_scale, self.axis) if self.format.has_global_scale else None
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The bytes that the packed form takes."""
+        """The bytes that the packed form takes in memory."""
         return sum(part.nbytes for part in self._parts.present())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -221,12 +238,12 @@ class BlockScaledTensor(WithoutMemory):
         geometry = [(t.shape, t.stride(), t.dtype, t.device) for t in (self, *self._parts.present())]
         return repr((geometry, self._spec, self.requires_grad))
 
-    @staticmethod
+    @classmethod
     def __tensor_unflatten__(
-        inner: dict[str, Tensor], facts: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int] | None
+        cls, inner: dict[str, Tensor], facts: tuple[Any, ...], shape: Sequence[int], strides: Sequence[int] | None
     ) -> BlockScaledTensor:
         parts = Parts(*[inner.get(name) for name in PART_NAMES])  # type: ignore[arg-type]
-        return BlockScaledTensor._wrap(parts, Spec(*facts[1:]), shape, facts[0], strides)
+        return cls._wrap(parts, Spec(*facts[1:]), shape, facts[0], strides)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

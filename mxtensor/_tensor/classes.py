@@ -1,4 +1,4 @@
-"""`MXTensor`, `NVFP4Tensor` and `quantize`: validation and construction."""
+"""The classes of the formats with scale bytes, and `quantize`: validation and construction."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends.reference import global_scale_for
-from mxtensor._formats import NVFP4, Format, resolve_rule
+from mxtensor._formats import MX_FORMATS, NVFP4, Format, resolve_rule
 from mxtensor._layouts import block_count, row_bytes
 from mxtensor._ops import casts, library
 from mxtensor._tensor.base import BlockScaledTensor, Parts, Spec
@@ -17,11 +17,12 @@ from mxtensor._tensor.pointers import has_values
 GlobalScale = Tensor | float | Literal["row"] | None
 
 
-class MXTensor(BlockScaledTensor, two_level=False):
+class MXTensor(BlockScaledTensor):
     """Blocks of 32 elements that share a power-of-two scale."""
 
-    @staticmethod
+    @classmethod
     def from_parts(
+        cls,
         qdata: Tensor,
         scale: Tensor,
         format: str | Format,
@@ -31,17 +32,16 @@ class MXTensor(BlockScaledTensor, two_level=False):
         dtype: torch.dtype = torch.float32,
     ) -> BlockScaledTensor:
         """Wraps canonical bytes. Give `length` where the last block along `axis` is short."""
-        format = Format.named(format)
-        if format.has_global_scale:
-            raise ValueError(f"{format} is not an MX format; use NVFP4Tensor.from_parts")
-        return from_parts(qdata, scale, None, format, axis, length, dtype)
+        format = format_of_class(format, MXTensor, "an MX")
+        return from_parts(qdata, scale, None, format, axis, length, dtype).as_subclass(cls)
 
 
-class NVFP4Tensor(BlockScaledTensor, two_level=True):
+class NVFP4Tensor(BlockScaledTensor):
     """Blocks of 16 FP4 elements that share an E4M3 scale, times a float32 global scale."""
 
-    @staticmethod
+    @classmethod
     def from_parts(
+        cls,
         qdata: Tensor,
         scale: Tensor,
         global_scale: Tensor | float | None = None,
@@ -51,7 +51,18 @@ class NVFP4Tensor(BlockScaledTensor, two_level=True):
         dtype: torch.dtype = torch.float32,
     ) -> BlockScaledTensor:
         """Wraps canonical bytes. `global_scale` multiplies, and None stands for 1."""
-        return from_parts(qdata, scale, global_scale, NVFP4, axis, length, dtype)
+        return from_parts(qdata, scale, global_scale, NVFP4, axis, length, dtype).as_subclass(cls)
+
+
+BlockScaledTensor._classes |= {format.name: MXTensor for format in MX_FORMATS} | {NVFP4.name: NVFP4Tensor}
+
+
+def format_of_class(name: str | Format, cls: type, kind: str) -> Format:
+    format = Format.named(name)
+    owner = BlockScaledTensor._classes[format.name]
+    if owner is not cls:
+        raise ValueError(f"{format} is not {kind} format; use {owner.__name__}.from_parts")
+    return format
 
 
 def quantize(
@@ -63,8 +74,14 @@ def quantize(
 ) -> BlockScaledTensor:
     """Packs `x` in blocks along `axis`.
 
-    NVFP4's `global_scale` is by default one for each matrix, from its largest finite magnitude.
-    Pass "row" for one a row, or positive values that broadcast to `x`; 1.0 turns it off.
+    Args:
+        x: A float32, bfloat16 or float16 tensor of any shape and stride.
+        format: A format or its name.
+        axis: The axis that blocks run along.
+        scale_rule: How one-byte scales are rounded; by default, the format's own rule.
+        global_scale: The float32 scale of nvfp4, fp8 and fp8_tensor. By default it comes from the largest finite
+            magnitude of each matrix, or for fp8 of each row. Pass "row" for one a row, or positive values that
+            broadcast to `x`; 1.0 turns it off.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"quantize takes a tensor, not {type(x).__name__}; wrap it with torch.as_tensor")
@@ -73,22 +90,23 @@ def quantize(
     library.check_float(x.dtype, "a tensor to quantize")
     if x.layout != torch.strided:
         raise TypeError(f"cannot quantize a tensor with layout {x.layout}; call .to_dense() first")
-    axis = _checked_axis(axis, x.dim())
+    axis = checked_axis(axis, x.dim())
     rows = (x.dequantize() if isinstance(x, BlockScaledTensor) else x.detach()).movedim(axis, -1)
-    if not format.has_global_scale:
-        if global_scale is not None:
-            raise ValueError(f"{format} has no global scale; leave it out, or use nvfp4")
-        per_row = None
-    elif global_scale is None:
-        per_row = global_scale_for(_matrix_maxima(rows, axis), rule)
-    elif isinstance(global_scale, str):
-        if global_scale != "row":
-            raise ValueError(f"global_scale is None, 'row', a number or a tensor, not {global_scale!r}")
-        per_row = global_scale_for(casts.row_maxima(rows), rule)
-    else:
-        per_row = scale_per_row(global_scale, rows, axis, "global_scale")
-    packed = casts.pack(rows, format, rule, per_row)
+    packed = casts.pack(rows, format, rule, _outer_scale(rows, axis, format, rule, global_scale))
     return BlockScaledTensor._wrap(Parts(*packed[:3]), Spec(format.name, axis, rule), x.shape, x.dtype)
+
+
+def _outer_scale(rows: Tensor, axis: int, format: Format, rule: str, given: GlobalScale) -> Tensor | None:
+    if not format.has_outer_scale:
+        if given is not None:
+            raise ValueError(f"{format} has no global scale; leave it out, or use nvfp4")
+        return None
+    if given is not None and not isinstance(given, str):
+        return scale_per_row(given, rows, axis, "global_scale")
+    if given not in (None, "row"):
+        raise ValueError(f"global_scale is None, 'row', a number or a tensor, not {given!r}")
+    maxima = casts.row_maxima(rows) if (given or format.outer_scale) == "row" else _matrix_maxima(rows, axis)
+    return global_scale_for(maxima, rule, format)
 
 
 def with_activations(
@@ -96,17 +114,17 @@ def with_activations(
 ) -> BlockScaledTensor:
     """The same bytes, with products that quantize their dense operand to `activations`.
 
-    `input_scale` is NVFP4's static global scale, one or one for each expert; without it, it is dynamic.
+    `input_scale` is their static outer scale, one or one for each expert; without it, it is dynamic.
     """
     format = None if activations is None else Format.named(activations)
     if input_scale is not None:
-        if format is None or not format.has_global_scale:
-            raise ValueError(f"a static input scale needs nvfp4 activations, not {format}")
+        if format is None or not format.has_outer_scale:
+            raise ValueError(f"a static input scale needs nvfp4, fp8 or fp8_tensor activations, not {format}")
         input_scale = scale_per_row(input_scale, weight._data, weight.axis, "input_scale")
     return weight._replace(weight._parts._replace(input_scale=input_scale), activations=format and format.name)
 
 
-def _checked_axis(axis: int, dimensions: int) -> int:
+def checked_axis(axis: int, dimensions: int) -> int:
     if dimensions == 0:
         raise ValueError("a 0-dimensional tensor has no axis to block; add one with .unsqueeze(0)")
     if not -dimensions <= axis < dimensions:
@@ -148,7 +166,7 @@ def scale_per_row(scale: Tensor | float, rows: Tensor, axis: int, role: str) -> 
     return per_row
 
 
-def _as_bytes(part: Tensor, role: str, *dtypes: torch.dtype) -> Tensor:
+def as_bytes(part: Tensor, role: str, *dtypes: torch.dtype) -> Tensor:
     accepted = dict.fromkeys((torch.uint8, *dtypes))
     if not isinstance(part, Tensor) or part.dtype not in accepted:
         found = part.dtype if isinstance(part, Tensor) else type(part).__name__
@@ -168,10 +186,10 @@ def from_parts(
 ) -> BlockScaledTensor:
     element = format.element
     library.check_float(dtype, "dtype")
-    data = _as_bytes(qdata, f"{format} qdata", torch.float4_e2m1fn_x2 if element.bits == 4 else element.dtype)
-    scale = _as_bytes(scale, f"the {format} scale", format.scale.dtype)
+    data = as_bytes(qdata, f"{format} qdata", torch.float4_e2m1fn_x2 if element.bits == 4 else element.dtype)
+    scale = as_bytes(scale, f"the {format} scale", format.scale.dtype)
     library.check_devices(library.signature(data), library.signature(scale))
-    axis = _checked_axis(axis, data.dim())
+    axis = checked_axis(axis, data.dim())
     length = data.shape[axis] * 8 // element.bits if length is None else length
     shape = [*data.shape[:axis], length, *data.shape[axis + 1 :]]
     for role, part, size in (("qdata", data, row_bytes(format, length)), ("scale", scale, block_count(format, length))):

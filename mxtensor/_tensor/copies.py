@@ -118,7 +118,7 @@ def pin_memory(q: BlockScaledTensor, device: torch.device | None = None) -> Bloc
 
 @handles(aten.is_pinned.default)
 def is_pinned(q: BlockScaledTensor, device: torch.device | None = None) -> bool:
-    return all(part.is_pinned() for part in q._parts.present())
+    return all(part.is_pinned() for part in q._parts.present() if part.numel() or part is q._data)
 
 
 @handles(aten.record_stream.default)

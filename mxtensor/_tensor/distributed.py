@@ -59,7 +59,7 @@ class _Flattened(WithoutMemory):
 @handles(aten.view.default)
 def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
     result = views.view(q, size)
-    # A view that copies must follow its base, and one that joins NVFP4 rows would stop a write to just some of them.
+    # A view that copies must follow its base, and one that joins scaled rows would stop a write to just some of them.
     if (result is NotImplemented or result._spec.read_only) and list(size) == [-1] and _is_distributed():
         result = Tensor._make_wrapper_subclass(_Flattened, (q.numel(),), dtype=q.dtype, device=q.device)  # type: ignore[arg-type]
         torch._C._set_throw_on_mutable_data_ptr(result)
@@ -74,9 +74,9 @@ def pad(q: BlockScaledTensor, widths: Sequence[int], value: float = 0) -> Any:
         return NotImplemented
     like = F.pad(q._twin(), widths)
     padded, source = copies.zeros(q, like, None, False), q._arranged(CANONICAL)._parts
-    if q.shape[q.axis] % q.format.block:  # A short block's padding is about to show.
+    if q.shape[q.axis] % q.format.padding:  # A short block's padding is about to show.
         bits, length = q.format.element.bits, q.shape[q.axis]
-        codes = F.pad(unpack_codes(source.data, bits)[..., :length], (0, -length % q.format.block))
+        codes = F.pad(unpack_codes(source.data, bits)[..., :length], (0, -length % q.format.padding))
         source = source._replace(data=pack_codes(codes, bits))
     for old, new in zip(source.present(), padded._parts.present(), strict=True):
         new[tuple(map(slice, old.shape))] = old
@@ -151,14 +151,14 @@ def fsdp_post_all_gather(
     messages = by_rank[0] if len(by_rank) == 1 else torch.cat(by_rank, 1)
     joined: list[Tensor] = []
     start = 0
-    for part, shape in zip(self._parts.present(), shapes, strict=True):
+    for index, (part, shape) in enumerate(zip(self._parts.present(), shapes, strict=True)):
         count = math.prod(shape) * part.itemsize
         shards = messages[:, start : start + count].flatten().clone().view(part.dtype).view(ranks, *shape)
         start += count
         if self.axis != 0:
             joined.append(shards.flatten(0, 1)[: size[0]])
-        else:  # Every shard has a piece of each row, and all of its global scale.
-            joined.append(shards[0].clone() if part.is_floating_point() else torch.cat(shards.unbind(), -1))
+        else:  # Every shard has a piece of each row, and all of its outer scales.
+            joined.append(torch.cat(shards.unbind(), -1) if index < 2 else shards[0].clone())
     if out is not None:
         for old, new in zip(getattr(out, "_local_tensor", out)._parts.present(), joined, strict=True):
             old.data.copy_(new)  # Through .data, since backward has saved these very tensors.

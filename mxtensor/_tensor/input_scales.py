@@ -19,7 +19,7 @@ class _Attributes(dict[str, Any]):
 
 
 def await_scale(q: Any) -> None:
-    """Notes a tensor that has NVFP4 activations and no static scale for them."""
+    """Notes a tensor that has no static scale for activations that could take one."""
     q.__dict__ = attributes = _Attributes(vars(q))
     waiting = vars(q._data.untyped_storage()).setdefault("without_input_scale", weakref.WeakValueDictionary())
     waiting[id(attributes)] = attributes

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._layouts import CANONICAL, block_bytes, block_count
+from mxtensor._layouts import CANONICAL, block_count, row_bytes
 from mxtensor._ops.library import check_not_freed
 from mxtensor._tensor.base import BlockScaledTensor, Parts, handles
 from mxtensor._tensor.pointers import has_values
@@ -99,9 +99,9 @@ def slice_(q: BlockScaledTensor, dim: int = 0, start: int | None = None, end: in
     if start % format.block or (step != 1 and count > 1):
         return NotImplemented
     q = q._arranged(CANONICAL)
-    first, blocks, size = start // format.block, block_count(format, count), block_bytes(format)
     parts = q._parts._replace(
-        data=q._data.narrow(-1, first * size, blocks * size), scale=q._scale.narrow(-1, first, blocks)
+        data=q._data.narrow(-1, row_bytes(format, start), row_bytes(format, count)),
+        scale=q._scale.narrow(-1, block_count(format, start), block_count(format, count)),
     )
     cuts_a_block = bool(count % format.block != 0 and start + count != length)
     return q._replace(parts, like, shares_rows=True, read_only=q._spec.read_only or cuts_a_block)
@@ -165,14 +165,13 @@ def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
         return q._replace(like=like)
     check_not_freed(*q._parts)  # They may have to be copied.
     after = math.prod(q.shape[q.axis + 1 :])
-    for axis in reversed(range(like.dim())):
-        new_length = like.shape[axis]
-        if math.prod(like.shape[axis + 1 :]) != after:
-            continue
-        if new_length == length and math.prod(like.shape[:axis]) == math.prod(q.shape[: q.axis]):
+    axes = [axis for axis in reversed(range(like.dim())) if math.prod(like.shape[axis + 1 :]) == after]
+    for axis in axes:
+        if like.shape[axis] == length and math.prod(like.shape[:axis]) == math.prod(q.shape[: q.axis]):
             return _reshaped(q._arranged(CANONICAL), like, axis)
-        if length % block == 0 and new_length % block == 0 and like.numel() != 0:
-            return _reblocked(q._arranged(CANONICAL), like, axis)
+    # All but the outermost of those axes have size 1.
+    if axes and length % block == 0 and like.shape[axes[-1]] % block == 0 and like.numel() != 0:
+        return _reblocked(q._arranged(CANONICAL), like, axes[-1])
     return NotImplemented
 
 
@@ -189,20 +188,24 @@ def _reshaped(q: BlockScaledTensor, like: Tensor, axis: int) -> BlockScaledTenso
 
 def _reblocked(q: BlockScaledTensor, like: Tensor, axis: int) -> Any:
     """The same blocks, in rows of another length."""
-    blocks, new_blocks = q._scale.shape[-1], like.shape[axis] // q.format.block
+    length, new_length = q.shape[q.axis], like.shape[axis]
+    # The runs of values that stay together. A longer one saves copying a scale for each value.
+    run = math.gcd(length, new_length) if q.format.block == 1 and has_values(q._data) else q.format.block
+    runs, new_runs = length // run, new_length // run
 
     def regroup(part: Tensor) -> Tensor:
-        by_block = part.unflatten(-1, (blocks, -1)).movedim(-2, q.axis)
-        by_block = by_block.reshape(*like.shape[:axis], new_blocks, *like.shape[axis + 1 :], -1)
-        return by_block.movedim(axis, -2).flatten(-2)
+        width = part.shape[-1] // runs
+        by_run = part.unflatten(-1, (runs, width)).movedim(-2, q.axis)
+        by_run = by_run.reshape(*like.shape[:axis], new_runs, *like.shape[axis + 1 :], width)
+        return by_run.movedim(axis, -2).flatten(-2)
 
     per_row: list[Tensor | None] = []
     for part in q._parts[2:]:
         if part is not None:
-            per_block = regroup(part.expand_as(q._scale))
-            part = per_block[..., :1]
+            per_run = regroup(part.expand(*part.shape[:-1], runs))
+            part = per_run[..., :1]
             # Rows that join must agree on their scale.
-            if blocks % new_blocks and not (has_values(part) and torch.equal(part.expand_as(per_block), per_block)):
+            if runs % new_runs and not (has_values(part) and torch.equal(part.expand_as(per_run), per_run)):
                 return NotImplemented
         per_row.append(part)
     parts = Parts(regroup(q._data), regroup(q._scale), *per_row)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._formats import E2M1, E4M3
 from mxtensor._ops import casts
 from mxtensor._tensor import copies, fallback, followers, input_scales
 from mxtensor._tensor.base import BlockScaledTensor, Parts, handles
@@ -103,7 +102,7 @@ def _quantized_for(target: BlockScaledTensor, dense: Tensor) -> BlockScaledTenso
     if kept is None or not spec.shares_rows:
         return quantize(dense, spec.format, spec.axis, spec.scale_rule)
     # The rest of each row depends on its global scale, so the new values must fit under it.
-    largest = kept * (E2M1.max * E4M3.max * (1 + torch.finfo(torch.bfloat16).eps))
+    largest = kept * (target.format.largest * (1 + torch.finfo(torch.bfloat16).eps))
     if has_values(kept) and (casts.row_maxima(dense.movedim(spec.axis, -1)) > largest).any():
         raise RuntimeError(
             "copy_ into part of the blocked axis keeps the rows' global scale, and these values are too "

@@ -81,7 +81,7 @@ def from_torchao(tensor: Any) -> BlockScaledTensor:
         data, scale = data.mT, scale.mT
     if format.element.bits == 6:  # torchao keeps a byte for each code.
         data = _layouts.pack_codes(data, 6)
-    shape = (*data.shape[:-1], data.shape[-1] // _layouts.block_bytes(format))
+    shape = (*data.shape[:-1], data.shape[-1] // _layouts.row_bytes(format, format.block))
     if tensor.is_swizzled_scales:
         scale = _unswizzled(scale, shape)
     global_scale = tensor.per_tensor_scale if two_level else None

@@ -13,7 +13,8 @@ from mxtensor._backends import reference
 from mxtensor._backends.interface import Product
 from mxtensor._backends.triton.settings import Tiling
 from mxtensor._formats import FORMATS
-from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, block_bytes, pack_codes, unpack_codes
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, pack_codes, row_bytes, unpack_codes
+from tests.support import numerics
 from tests.support.gpu import posing_as
 from tests.support.numerics import DTYPES, assert_equal, assert_product, reference_quantize, relative_error, varied
 from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, expected, on_card, packed, run
@@ -62,7 +63,7 @@ def check(arch, method, p, setting=None):
     assert_product(out, expected(p))
 
 
-WEIGHT_ONLY = [(None, name) for name in FORMATS]
+WEIGHT_ONLY = [(None, name) for name in numerics.FORMATS]
 MX_PAIRS = [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp8_e5m2")]
 
 
@@ -117,7 +118,7 @@ def test_panels_stay_within_their_scratch():
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", numerics.FORMATS)
 def test_every_code_reaches_the_tensor_cores_exactly(format, arch):
     format = FORMATS[format]
     codes = torch.arange(256).remainder(2**format.element.bits).to(torch.uint8).repeat(3)
@@ -169,7 +170,7 @@ def test_scales_read_as_words_take_nothing_from_their_neighbours(blocks, begin, 
     whole = packed(format, 2, 6, (blocks + begin) * FORMATS[format].block)
     whole.scale[:, 1::2] = whole.scale[..., :begin] = whole.format.scale.nan_code
     whole = tree_map_only(torch.Tensor, lambda part: part.to(DEVICE), whole)
-    data, scale = whole.data[..., begin * block_bytes(whole.format) :], whole.scale[..., begin:]
+    data, scale = whole.data[..., row_bytes(whole.format, begin * whole.format.block) :], whole.scale[..., begin:]
     b = whole._replace(data=data, scale=scale, length=blocks * whole.format.block).arranged(layout)
     offsets = torch.tensor([rows // 2, rows], dtype=torch.int32)
     p = Product(varied(rows, b.length, dtype=BF16), b, BF16, None, offsets)

@@ -13,7 +13,7 @@ from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, takes_stat
 from mxtensor._checkpoint.files.containers import parse_json
 from mxtensor._checkpoint.schemes.base import Layout, Stored, decode
 from mxtensor._formats import MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
-from mxtensor._layouts import CANONICAL, SWIZZLED, pack_codes, scale_shape, unswizzle_scales
+from mxtensor._layouts import CANONICAL, LAYOUTS, SWIZZLED, pack_codes, unswizzle_scales
 
 ELEMENTS = {
     "float4_e2m1fn_x2": MXFP4,
@@ -54,7 +54,7 @@ def _entry(stored: Stored, name: str, record: Mapping[str, Any]) -> Entry:
     *rows, width = parts["qdata"].form.shape
     length = 2 * width if format.element.bits == 4 else width  # FP6 takes a byte an element there.
     swizzled = bool(facts.get("is_swizzled_scales"))
-    expected = scale_shape(format, rows, length, SWIZZLED if swizzled else CANONICAL)
+    expected = LAYOUTS[SWIZZLED if swizzled else CANONICAL].scale_shape(format, rows, length)
     if length % format.block or parts["scale"].form.nbytes != math.prod(expected):
         found = parts["scale"].form.shape
         raise ValueError(
