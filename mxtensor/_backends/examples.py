@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends import reference
-from mxtensor._backends.interface import BIAS_BY_ROW, Problem, Product
+from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends.interface import BIAS_BY_ROW, OUTER_SCALES, Problem, Product
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 
@@ -110,4 +111,15 @@ def _product(problem: Problem) -> Arguments:
     bias = sample(*bias_shape, dtype=problem.out_dtype) * depth**0.5 if problem.has_bias else None
     offsets = None if groups is None else sample_offsets(rows, groups)
     b = b.arranged(problem.layout)
-    return (Product(a, b, problem.out_dtype, bias, offsets, problem.across, a_format=problem.a_format),)
+    return (Product(a, b, Epilogue(problem.out_dtype, bias), offsets, problem.across, problem.a_format),)
+
+
+@example_for("finish")
+def _finish(problem: Problem) -> Arguments:
+    rows, columns, groups = problem.rows, problem.columns, problem.groups
+    assert problem.out_dtype is not None
+    stack = () if groups is None else (groups,)
+    e = Epilogue(problem.out_dtype, sample(columns, dtype=problem.out_dtype) if problem.has_bias else None)
+    if OUTER_SCALES in problem.options:
+        e = e._replace(row_scale=sample(rows, 1).abs(), column_scale=sample(*stack, columns, 1).abs())
+    return sample(rows, columns, dtype=problem.dtype), e, None if groups is None else sample_offsets(rows, groups)

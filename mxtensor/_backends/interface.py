@@ -7,7 +7,9 @@ contiguous along their last axis; results are contiguous.
     dequantize(packed, dtype) -> Tensor                                 canonical layout
     row_maxima(x) -> Tensor                                             finite, float32, (..., 1)
     product(Product) -> Tensor
-    finish(Epilogue) -> Tensor                                          a step of the vendor's product
+    finish(sums, Epilogue, offsets) -> Tensor                           a step of the vendor's product
+
+The `sums` of `finish` are contiguous, float32 or bfloat16, with a multiple of 8 columns.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, Format
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
 
@@ -83,10 +86,7 @@ class Problem:
 
 
 BIAS_BY_ROW = "bias by row"
-
-
-def product_options(bias_shape: Sequence[int] | None) -> tuple[str, ...]:
-    return (BIAS_BY_ROW,) if bias_shape is not None and len(bias_shape) == 2 and bias_shape[0] > 1 else ()
+OUTER_SCALES = "outer scales"
 
 
 def is_strided(x: Tensor) -> bool:
@@ -102,7 +102,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 class Product(NamedTuple):
-    """`alpha * a @ b.T + beta * bias`, summed in float32 and narrowed once to `out_dtype`.
+    """`a @ b.T`, summed in float32 and finished by `epilogue`.
 
     `a` is (rows, depth): dense, or packed in canonical order. A dense `a` with `a_format` set is
     quantized first, by that format's default rule; NVFP4 then takes `a_global`, (rows, 1), or else
@@ -111,20 +111,16 @@ class Product(NamedTuple):
 
     With `offsets`, int32 (groups,), `b` is a stack and rows `offsets[g - 1]` to `offsets[g]` meet
     `b[g]`. Rows past the last offset give zeros. Offsets are checked only on the CPU, so a GPU
-    kernel must stay inside its tensors whatever they hold. `bias` has a float dtype and broadcasts
-    to (rows, columns); it is None where `beta` is zero.
+    kernel must stay inside its tensors whatever they hold.
 
     `settings` are of the type that the kernel's `Kernel.settings` gives. Without them it chooses its own.
     """
 
     a: Tensor | Packed
     b: Packed
-    out_dtype: torch.dtype
-    bias: Tensor | None = None
+    epilogue: Epilogue
     offsets: Tensor | None = None
     across: bool = False
-    alpha: float = 1.0
-    beta: float = 1.0
     a_format: Format | None = None
     a_global: Tensor | None = None
     settings: Any = None
@@ -134,7 +130,7 @@ class Product(NamedTuple):
         return self.b.length if self.across else self.b.data.shape[-2]
 
     def problem(self) -> Problem:
-        a, b = self.a, self.b
+        a, b, bias = self.a, self.b, self.epilogue.bias
         is_packed = isinstance(a, Packed)
         shape = (*a.data.shape[:-1], a.length) if isinstance(a, Packed) else a.shape
         return Problem(
@@ -146,12 +142,12 @@ class Product(NamedTuple):
             shape[-1],
             b.layout,
             columns=self.columns,
-            out_dtype=self.out_dtype,
+            out_dtype=self.epilogue.out_dtype,
             a_format=a.format if isinstance(a, Packed) else self.a_format,
             groups=None if self.offsets is None else self.offsets.shape[0],
             across=self.across,
-            has_bias=self.bias is not None,
-            options=product_options(None if self.bias is None else self.bias.shape),
+            has_bias=bias is not None,
+            options=(BIAS_BY_ROW,) if bias is not None and bias.dim() == 2 and len(bias) > 1 else (),
         )
 
 

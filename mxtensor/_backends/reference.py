@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mxtensor._backends.epilogue import finish
 from mxtensor._backends.interface import EVERYTHING, Kernel, Product
 from mxtensor._formats import (
     E2M1,
@@ -215,7 +216,7 @@ def _panels(b: Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
 
 
 def product(p: Product) -> Tensor:
-    precision = torch.promote_types(p.out_dtype, torch.float32)
+    precision = torch.promote_types(p.epilogue.out_dtype, torch.float32)
     a, b = _left_operand(p).to(precision), p.b.canonical()
     sums = a.new_zeros(len(a), p.columns)
     ends = [len(a)] if p.offsets is None else p.offsets.clamp(0, len(a)).tolist()
@@ -228,13 +229,10 @@ def product(p: Product) -> Tensor:
                     sums[begin:end] += a[begin:end, rows] @ panel
                 else:
                     sums[begin:end, rows] = a[begin:end] @ panel.T
-    sums *= p.alpha
-    if p.bias is not None:
-        sums += p.beta * p.bias.to(precision)
-    return sums.to(p.out_dtype)
+    return finish(sums, p.epilogue)
 
 
 KERNELS = tuple(
     Kernel(f"reference.{run.__name__}", run.__name__, EVERYTHING, lambda problem: None, run)
-    for run in (quantize, dequantize, row_maxima, product)
+    for run in (quantize, dequantize, row_maxima, product, finish)
 )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends import reference, selection, tuning
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.first_use import describe_error
 from mxtensor._backends.interface import Kernel, Problem, Product
 from mxtensor._layouts import Packed, divide_up
@@ -84,7 +85,7 @@ def rotation(problem: Problem, place: torch.device) -> list[Product]:
     calls = min(max(divide_up(CACHE_BYTES, read), FEWEST_CALLS), MOST_CALLS)
     copies = min(divide_up(CACHE_BYTES, size), calls)
     weights = [b, *(b._replace(data=b.data.clone(), scale=b.scale.clone()) for _ in range(copies - 1))]
-    first = Product(a, b, problem.out_dtype, a_format=problem.a_format)
+    first = Product(a, b, Epilogue(problem.out_dtype), a_format=problem.a_format)
     return [first._replace(b=weights[call % copies], offsets=_offsets(problem, generator)) for call in range(calls)]
 
 
@@ -105,7 +106,7 @@ def _check(trial: Trial, p: Product, expected: Tensor) -> str | None:
         actual = trial.run(p)
     except Exception as error:
         return describe_error(error)
-    fault = _difference(actual, expected, p.out_dtype)
+    fault = _difference(actual, expected, p.epilogue.out_dtype)
     actual.fill_(torch.nan)  # The next trial gets this memory, and must not find the answer in it.
     return fault
 
@@ -152,7 +153,7 @@ def compete(problem: Problem, place: torch.device) -> Outcome:
     if not trials:
         return Outcome([], None)
     calls = rotation(problem, place)
-    expected = reference.product(calls[0]._replace(out_dtype=torch.float32))
+    expected = reference.product(calls[0]._replace(epilogue=Epilogue(torch.float32)))
     for trial in trials:
         trial.fault = _check(trial, calls[0], expected)
     sound = [trial for trial in trials if trial.fault is None]

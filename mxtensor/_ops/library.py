@@ -23,10 +23,11 @@ Signature = tuple[torch.Size, torch.dtype, torch.device]
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    operator = getattr(torch.ops.mxtensor, name).default
-    LIBRARY.impl(name, _guarded(operator, run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"mxtensor::{name}", fake, lib=LIBRARY)
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name, _, overload = schema.partition("(")[0].partition(".")
+    operator = getattr(getattr(torch.ops.mxtensor, name), overload or "default")
+    LIBRARY.impl(operator, _guarded(operator, run), "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
     return operator
 
 

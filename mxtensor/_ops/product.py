@@ -1,113 +1,133 @@
-"""The one operator behind every product. `Product` in the backends' interface gives its meaning."""
+"""The one operator behind every product. `Product` in the backends' interface gives its meaning.
+
+Its schema has no string, list or SymInt, so that a compiler can call it without Python. Two arguments stand in:
+
+    kind      The operands' formats, the weight's layout and `across`, a byte each: see `kind_code`.
+    length    A tensor of shape (length of b's blocked axis, 0). None stands for the last dimension of a dense `a`.
+"""
 
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Kernel, Problem, Product, Repeat, describe_device, product_options
+from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends.interface import Kernel, Problem, Product, Repeat
 from mxtensor._backends.selection import cached_choice, select
-from mxtensor._formats import FORMATS, Format
-from mxtensor._layouts import Packed
+from mxtensor._formats import FORMATS, MXFP8, Format
+from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
 from mxtensor._ops import library
-from mxtensor._ops.library import Signature, contiguous_rows, signature
+from mxtensor._ops.library import contiguous_rows, signature
 
 SCHEMA = (
+    "product.v2(Tensor a, Tensor? a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
+    "Tensor? offsets, Tensor? length, int kind, ScalarType out_dtype, Tensor? bias, float alpha, float beta) -> Tensor"
+)
+RELEASED_SCHEMA = (
     "product(Tensor a, Tensor? a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
     "Tensor? bias, Tensor? offsets, str? a_format, str b_format, str b_layout, SymInt length, bool across, "
     "ScalarType out_dtype, float alpha, float beta) -> Tensor"
 )
-TENSOR_ARGUMENTS = 8
+BIAS = 10  # Its place among the arguments.
+# A code is a place in one of these. Exported programs store codes, so both only ever grow at the end.
+CODED_FORMATS = (None, *FORMATS)
+CODED_LAYOUTS = (CANONICAL, SWIZZLED)
 MOST_PLANS = 4096
 
 
-class Call(NamedTuple):
-    """The operator's arguments, with signatures for tensors and without `alpha` and `beta`."""
+def kind_code(b_format: str, b_layout: str, a_format: str | None, across: bool) -> int:
+    formats = CODED_FORMATS.index(b_format) | CODED_FORMATS.index(a_format) << 16
+    return formats | CODED_LAYOUTS.index(b_layout) << 8 | int(across) << 24
 
-    a: Signature
-    a_scale: Signature | None
-    a_global: Signature | None
-    b: Signature
-    b_scale: Signature
-    b_global: Signature | None
-    bias: Signature | None
-    offsets: Signature | None
-    a_format: str | None
-    b_format: str
-    b_layout: str
-    length: int  # Of b's blocked axis.
-    across: bool
-    out_dtype: torch.dtype
 
-    @staticmethod
-    def of(arguments: tuple[Any, ...]) -> Call:
-        return Call(*map(signature, arguments[:TENSOR_ARGUMENTS]), *arguments[TENSOR_ARGUMENTS:-2])  # type: ignore[arg-type]
+@cache
+def _kind(code: int) -> tuple[Format, str, Format | None, bool]:
+    b_format, layout, a_format, across = code & 255, code >> 8 & 255, code >> 16 & 255, code >> 24
+    if not b_format or max(b_format, a_format) >= len(CODED_FORMATS) or layout >= len(CODED_LAYOUTS) or across >> 1:
+        raise ValueError(
+            f"this mxtensor has no product of kind {code:#x}; upgrade to the one that exported the program"
+        )
+    formats = [FORMATS.get(CODED_FORMATS[each] or "") for each in (b_format, a_format)]
+    return formats[0], CODED_LAYOUTS[layout], formats[1], bool(across)  # type: ignore[return-value]
 
-    def sizes(self) -> tuple[int, int, int]:
-        """Rows, columns and depth."""
-        rows, b_rows = math.prod(self.a[0][:-1]), self.b[0][-2]
-        return (rows, self.length, b_rows) if self.across else (rows, b_rows, self.length)
 
-    def check(self) -> None:
-        b_shape = self.b[0]
-        if len(b_shape) != (2 if self.offsets is None else 3) or not self.a[0]:
-            raise RuntimeError("a product takes rows and one packed matrix, or a stack of them with offsets")
-        library.check_devices(*self[:TENSOR_ARGUMENTS])  # type: ignore[arg-type]
-        b_format = Format.named(self.b_format)
-        library.check_packed(b_format, self.b, self.b_scale, self.b_global, self.length, self.b_layout)
-        rows, columns, depth = self.sizes()
-        self._check_left(rows, columns, depth)
-        if self.out_dtype != torch.float64:
-            library.check_float(self.out_dtype, "a product's result")
-            if self.bias is not None:
-                library.check_float(self.bias[1], "the bias")
-        if self.bias is not None:
-            shape = tuple(self.bias[0])
-            padded = (1, 1, *shape)
-            if len(shape) > 2 or padded[-2] not in (1, rows) or padded[-1] not in (1, columns):
-                raise RuntimeError(f"a bias of shape {shape} does not broadcast to the result, {(rows, columns)}")
-        if self.offsets is not None:
-            if self.bias is not None:
-                raise RuntimeError("a grouped product takes no bias; add it to the result")
-            if self.offsets[1] != torch.int32 or tuple(self.offsets[0]) != (b_shape[0],):
-                raise RuntimeError(
-                    f"offs must be int32 with one end offset for each of the {b_shape[0]} groups, but is "
-                    f"{self.offsets[1]} of shape {tuple(self.offsets[0])}; use counts.cumsum(0, dtype=torch.int32)"
-                )
+def arguments_of(p: Product) -> tuple[Any, ...]:
+    """The operator's arguments. A dense `a` must be as long as the blocked axis that it meets."""
+    a, b, e = p.a, p.b, p.epilogue
+    length = b.data.new_empty((b.length, 0)) if p.across or isinstance(a, Packed) else None
+    a_scale, a_global, a_format = None, p.a_global, p.a_format
+    if isinstance(a, Packed):
+        a, a_scale, a_global, a_format, _, _ = a.canonical()
+    kind = kind_code(b.format.name, b.layout, None if a_format is None else a_format.name, p.across)
+    operands = a, a_scale, a_global, b.data, b.scale, b.global_scale, p.offsets
+    return *operands, length, kind, e.out_dtype, e.bias, e.alpha, e.beta
 
-    def _check_left(self, rows: int, columns: int, depth: int) -> None:
-        shape, dtype, _ = self.a
-        if self.a_scale is not None:
-            if len(shape) != 2 or self.a_format is None:
-                raise RuntimeError("a packed left operand must be a matrix, and needs its format")
-            library.check_packed(Format.named(self.a_format), self.a, self.a_scale, self.a_global, depth)
-            return
-        if dtype != torch.float64:
-            library.check_float(dtype, "the dense operand of a product")
-        check_contraction(shape, (depth, columns))
-        if self.a_global is not None:
-            library.check_global_scale(Format.named(self.a_format or "mxfp8"), self.a_global, (rows,))
 
-    def problem(self) -> Problem:
-        rows, columns, depth = self.sizes()
-        return Problem(
-            "product",
-            describe_device(self.a[2]),
-            Format.named(self.b_format),
-            self.a[1] if self.a_scale is None else None,
-            rows,
-            depth,
-            self.b_layout,
-            columns=columns,
-            out_dtype=self.out_dtype,
-            a_format=None if self.a_format is None else Format.named(self.a_format),
-            groups=None if self.offsets is None else self.b[0][0],
-            across=self.across,
-            has_bias=self.bias is not None,
-            options=product_options(self.bias and self.bias[0]),
+def _product_of(arguments: tuple[Any, ...]) -> Product:
+    a, a_scale, a_global, b, b_scale, b_global, offsets, length, kind, out_dtype, bias, alpha, beta = arguments
+    b_format, layout, a_format, across = _kind(kind)
+    weight = Packed(b, b_scale, b_global, b_format, a.shape[-1] if length is None else length.shape[0], layout)
+    if a_scale is not None:
+        a = Packed(a, a_scale, a_global, a_format, b.shape[-2] if across else weight.length)  # type: ignore[arg-type]
+    return Product(
+        a, weight, Epilogue(out_dtype, bias if beta else None, alpha, beta), offsets, across, a_format, a_global
+    )
+
+
+def checked(arguments: tuple[Any, ...]) -> Product:
+    """The product that the operator's arguments describe, if they fit one another."""
+    a, _, _, b, _, _, offsets, length = arguments[:8]
+    if b.dim() != (2 if offsets is None else 3) or a.dim() == 0 or (length is not None and length.dim() == 0):
+        raise RuntimeError("a product takes rows and one packed matrix, or a stack of them with offsets")
+    library.check_devices(*map(signature, (*arguments[:8], arguments[BIAS])))
+    p = _product_of(arguments)
+    _check_packed(p.b)
+    _check_left(p)
+    _check_epilogue(p.epilogue._replace(bias=arguments[BIAS]), math.prod(a.shape[:-1]), p.columns)
+    if offsets is not None:
+        check_offsets_shape(offsets, b.shape[0])
+        if arguments[BIAS] is not None:
+            raise RuntimeError("a grouped product takes no bias; add it to the result")
+    return p
+
+
+def _check_packed(packed: Packed) -> None:
+    library.check_packed(packed.format, *map(signature, packed[:3]), packed.length, packed.layout)  # type: ignore[arg-type, call-arg]
+
+
+def _check_left(p: Product) -> None:
+    if isinstance(p.a, Packed):
+        if p.a.data.dim() != 2 or p.a_format is None:
+            raise RuntimeError("a packed left operand must be a matrix, and needs its format")
+        return _check_packed(p.a)
+    if p.a.dtype != torch.float64:
+        library.check_float(p.a.dtype, "the dense operand of a product")
+    check_contraction(p.a.shape, (p.b.data.shape[-2] if p.across else p.b.length, p.columns))
+    if p.a_global is not None:
+        library.check_global_scale(p.a_format or MXFP8, signature(p.a_global), (math.prod(p.a.shape[:-1]),))
+
+
+def _check_epilogue(e: Epilogue, rows: int, columns: int) -> None:
+    if e.out_dtype != torch.float64:
+        library.check_float(e.out_dtype, "a product's result")
+        if e.bias is not None:
+            library.check_float(e.bias.dtype, "the bias")
+    shape = () if e.bias is None else tuple(e.bias.shape)
+    padded = (1, 1, *shape)
+    if len(shape) > 2 or padded[-2] not in (1, rows) or padded[-1] not in (1, columns):
+        raise RuntimeError(f"a bias of shape {shape} does not broadcast to the result, {(rows, columns)}")
+
+
+def check_offsets_shape(offsets: Tensor, groups: int | None = None) -> None:
+    if offsets.dtype != torch.int32 or offsets.dim() != 1 or (groups is not None and offsets.shape[0] != groups):
+        each = "group" if groups is None else f"of the {groups} groups"
+        raise RuntimeError(
+            f"offs must be int32 with one end offset for each {each}, but is {offsets.dtype} of shape "
+            f"{tuple(offsets.shape)}; use counts.cumsum(0, dtype=torch.int32)"
         )
 
 
@@ -133,46 +153,44 @@ def check_offsets(offsets: Tensor, total: int) -> None:
         raise ValueError(f"offs ends at {ends[-1]}, past the {total} that there are to group")
 
 
+class Plan(NamedTuple):
+    kernel: Kernel
+    problem: Problem
+    repeat: Repeat | None
+    must_copy: bool  # Some packed part is not contiguous along its rows.
+
+
 @cached_choice
-def _plans() -> dict[object, tuple[Kernel, Problem, Repeat | None]]:
+def _plans() -> dict[object, Plan]:
     return {}
 
 
-def _product_of(arguments: tuple[Any, ...], problem: Problem) -> Product:
-    a, a_scale, a_global, b, b_scale, b_global, bias, offsets, _, _, layout, length, across, dtype, alpha, beta = (
-        arguments
-    )
-    a_format, b_format = problem.a_format, problem.format
-    assert b_format is not None
-    if a_scale is not None:
-        assert a_format is not None
-        a = Packed(contiguous_rows(a), contiguous_rows(a_scale), a_global, a_format, problem.depth)
-    b = Packed(contiguous_rows(b), contiguous_rows(b_scale), b_global, b_format, length, layout)
-    return Product(a, b, dtype, bias if beta else None, offsets, across, alpha, beta, a_format, a_global)
+def _with_contiguous_rows(operand: Any) -> Any:
+    if not isinstance(operand, Packed):
+        return operand
+    return operand._replace(data=contiguous_rows(operand.data), scale=contiguous_rows(operand.scale))
 
 
-def _plan(arguments: tuple[Any, ...]) -> tuple[Kernel, Problem, Repeat | None]:
-    call = Call.of(arguments)
-    call.check()
-    problem = call.problem()
-    kernel, p = select(problem), _product_of(arguments, problem)
-    reads_in_place = p.b.data is arguments[3] and p.b.scale is arguments[4]
-    if isinstance(p.a, Packed):
-        reads_in_place &= p.a.data is arguments[0] and p.a.scale is arguments[1]
-    return kernel, problem, kernel.prepare(p) if reads_in_place and p.alpha == p.beta == 1 else None
+def _plan(arguments: tuple[Any, ...]) -> Plan:
+    p = checked(arguments)
+    problem, e = p.problem(), p.epilogue
+    kernel = select(problem)
+    must_copy = any(part.stride(-1) != 1 for each in (p.a, p.b) if isinstance(each, Packed) for part in each[:2])
+    return Plan(kernel, problem, kernel.prepare(p) if e.alpha == e.beta == 1 and not must_copy else None, must_copy)
 
 
 def run(*arguments: Any) -> Tensor:
     """The operator's body. Arguments like those of an earlier call are not checked or planned again."""
-    a, a_scale, a_global, b, b_scale, b_global, bias, offsets = arguments[:TENSOR_ARGUMENTS]
+    a, a_scale, a_global, b, b_scale, b_global, offsets, length, kind, out_dtype, bias, alpha, beta = arguments
     key = (  # Spelled out, since a call for each tensor would show in a small product's time.
-        (a.shape, a.dtype, a.device, arguments[TENSOR_ARGUMENTS:-2], arguments[-2] == arguments[-1] == 1),
+        (a.shape, a.dtype, a.device, kind, out_dtype, alpha == beta == 1, not beta),
         (b.shape, b.dtype, b.device, b.stride(), b_scale.shape, b_scale.dtype, b_scale.device, b_scale.stride()),
         None if b_global is None else (b_global.shape, b_global.dtype, b_global.device, b_global.stride()),
         None if bias is None else (bias.shape, bias.dtype, bias.device, bias.stride()),
         None if a_global is None else (a_global.shape, a_global.dtype, a_global.device, a_global.stride()),
         None if offsets is None else (offsets.shape, offsets.dtype, offsets.device, offsets.stride()),
         None if a_scale is None else (signature(a_scale), a_scale.stride(), a.stride()),
+        None if length is None else length.shape,
     )
     plans = _plans()
     plan = plans.get(key)
@@ -180,14 +198,16 @@ def run(*arguments: Any) -> Tensor:
         if len(plans) >= MOST_PLANS:
             plans.clear()
         plan = plans[key] = _plan(arguments)
-    kernel, problem, repeat = plan
+    kernel, problem, repeat, must_copy = plan
     if offsets is not None:
         check_offsets(offsets, problem.rows)
     if repeat is not None:
         if a_scale is not None:
             a = Packed(a, a_scale, a_global, problem.a_format, problem.depth)  # type: ignore[arg-type]
         return repeat(a, b, b_scale, b_global, bias, offsets, a_global)
-    p = _product_of(arguments, problem)
+    p = _product_of(arguments)
+    if must_copy:
+        p = p._replace(a=_with_contiguous_rows(p.a), b=_with_contiguous_rows(p.b))
     if kernel.takes_any_rank or a.dim() == 2:
         return kernel.run(p)
     return kernel.run(p._replace(a=a.reshape(problem.rows, problem.depth))).view(*a.shape[:-1], problem.columns)
@@ -200,38 +220,43 @@ def is_observed() -> bool:
 
 
 def _product_fake(*arguments: Any) -> Tensor:
-    call = Call.of(arguments)
-    call.check()
-    return arguments[0].new_empty((*call.a[0][:-1], call.sizes()[1]), dtype=call.out_dtype)
+    p, a = checked(arguments), arguments[0]
+    return a.new_empty((*a.shape[:-1], p.columns), dtype=p.epilogue.out_dtype)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.call, ctx.alpha, ctx.beta = Call.of(inputs), *inputs[-2:]
-    ctx.save_for_backward(*inputs[3:6], inputs[7])
+    p = _product_of(inputs)
+    ctx.save_for_backward(*p.b[:3], p.offsets)
+    ctx.packing, ctx.across = p.b[3:], p.across
+    ctx.epilogue = Epilogue(inputs[0].dtype, None, p.epilogue.alpha, p.epilogue.beta)
+    ctx.bias = signature(inputs[BIAS])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The weight stays packed, and a quantized left operand passes its gradient straight through."""
-    call: Call = ctx.call
-    b, b_scale, b_global, offsets = ctx.saved_tensors
-    grads: list[Tensor | None] = [None] * (len(call) + 2)
+    *parts, offsets = ctx.saved_tensors
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
-        weight = Packed(b, b_scale, b_global, FORMATS[call.b_format], call.length, call.b_layout)
-        grads[0] = product(*arguments_of(Product(grad, weight, call.a[1], None, offsets, not call.across, ctx.alpha)))
-    if call.bias is not None and ctx.needs_input_grad[6]:
-        grads[6] = (grad.reshape(call.sizes()[:2]) * ctx.beta).sum_to_size(call.bias[0]).to(call.bias[1])
+        grads[0] = multiply(Product(grad, Packed(*parts, *ctx.packing), ctx.epilogue, offsets, not ctx.across))
+    if ctx.bias is not None and ctx.needs_input_grad[BIAS]:
+        rows = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
+        grads[BIAS] = (rows * ctx.epilogue.beta).sum_to_size(ctx.bias[0]).to(ctx.bias[1])
     return tuple(grads)
+
+
+def multiply(p: Product) -> Tensor:
+    return product(*arguments_of(p))
+
+
+def _released_product(*arguments: Any) -> Tensor:
+    """The schema that programs exported by 0.1 name."""
+    *operands, bias, offsets, a_format, b_format, layout, length, across, out_dtype, alpha, beta = arguments
+    kind = kind_code(Format.named(b_format).name, layout, a_format and Format.named(a_format).name, across)
+    return product(*operands, offsets, operands[0].new_empty((length, 0)), kind, out_dtype, bias, alpha, beta)
 
 
 product = library.define(SCHEMA, run, _product_fake)
 torch.library.register_autograd(product, _backward, setup_context=_save_for_backward, lib=library.LIBRARY)
 library.shorten_inference(product, run)
-
-
-def arguments_of(p: Product) -> tuple[Any, ...]:
-    a, b, out_dtype, bias, offsets, across, alpha, beta, a_format, a_global, _ = p
-    a_scale = None
-    if isinstance(a, Packed):
-        a, a_scale, a_global, a_format, _, _ = a.canonical()
-    formats = None if a_format is None else a_format.name, b.format.name
-    return (a, a_scale, a_global, *b[:3], bias, offsets, *formats, b.layout, b.length, across, out_dtype, alpha, beta)
+library.LIBRARY.define(RELEASED_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))
+library.LIBRARY.impl("product", _released_product, "CompositeImplicitAutograd")

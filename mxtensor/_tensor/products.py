@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from mxtensor._backends.epilogue import Epilogue, finish
 from mxtensor._backends.interface import Product
 from mxtensor._backends.selection import Explanation, explain_problem
 from mxtensor._formats import FLOAT_DTYPES, FORMATS
@@ -20,17 +22,11 @@ from mxtensor._tensor import views
 from mxtensor._tensor.base import BlockScaledTensor, handles
 
 aten = torch.ops.aten
+_kind_code = cache(op.kind_code)
 
 
 def _describe(
-    x: Tensor,
-    weight: BlockScaledTensor,
-    across: bool,
-    bias: Tensor | None = None,
-    offsets: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    dtype: torch.dtype | None = None,
+    x: Tensor, weight: BlockScaledTensor, across: bool, epilogue: Epilogue, offsets: Tensor | None = None
 ) -> Product:
     """`x` times a packed matrix or stack, contracted along the blocked axis or `across` it."""
     a: Tensor | Packed = x
@@ -41,7 +37,7 @@ def _describe(
         a_format = FORMATS[weight._spec.activations]
         if weight._input_scale is not None:
             a_global = _static_scale(weight._input_scale, math.prod(x.shape[:-1]), offsets)
-    return Product(a, weight._packed, dtype or x.dtype, bias, offsets, across, alpha, beta, a_format, a_global)
+    return Product(a, weight._packed, epilogue, offsets, across, a_format, a_global)
 
 
 def _packed_rows(x: BlockScaledTensor) -> Tensor | Packed:
@@ -105,9 +101,8 @@ def multiply(
     """`left @ right`, where `right` is a packed matrix, or a packed stack with `offsets`."""
     op.check_contraction(left.shape, right.shape)
     across = right.axis == right.dim() - 1
-    dtype = dtype or _result_dtype(left, right)
-    product = _describe(left, right, across, _dense(bias), offsets, float(alpha), float(beta), dtype)
-    out = op.product(*op.arguments_of(product))
+    epilogue = Epilogue(dtype or _result_dtype(left, right), _dense(bias), float(alpha), float(beta))
+    out = op.multiply(_describe(left, right, across, epilogue, offsets))
     return out if out.dim() == left.dim() else out.view(*left.shape[:-1], right.shape[-1])
 
 
@@ -178,7 +173,7 @@ def baddbmm(
     else:
         offsets = torch.arange(1, batch + 1, dtype=torch.int32, device=left.device) * rows
         out = multiply(left, right, offsets=offsets, alpha=alpha, dtype=sum_dtype)
-    return out if bias is None else out.add(bias, alpha=beta).to(dtype).contiguous()
+    return out if bias is None else finish(out, Epilogue(dtype, bias, beta=beta))
 
 
 @handles(aten.addbmm.default)
@@ -187,7 +182,7 @@ def addbmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: float = 1, alpha:
     products = baddbmm(None, left, right, torch.promote_types(dtype, torch.float32), alpha=alpha)
     if products is NotImplemented:
         return NotImplemented
-    return (products.sum(0) if beta == 0 else products.sum(0).add_(_dense(bias), alpha=beta)).to(dtype)
+    return finish(products.sum(0), Epilogue(dtype, _dense(bias) if beta else None, beta=beta))
 
 
 @handles(aten.bmm.default, aten.bmm.dtype)
@@ -260,8 +255,8 @@ def _run_directly(
     axis, dimensions, tracking = spec.axis, 2 if offsets is None else 3, torch.is_grad_enabled()
     if len(shape) != dimensions or axis < dimensions - 2 or (tracking and weight.requires_grad) or x.is_nested:
         return NotImplemented
-    data = weight._data
-    readable = type(data) is Tensor and have_memory(x, data, weight._scale, weight._global_scale, bias, offsets)
+    data, scale, outer = weight._data, weight._scale, weight._global_scale
+    readable = type(data) is Tensor and have_memory(x, data, scale, outer, bias, offsets)
     if offsets is None and torch._C._is_any_autocast_enabled():
         x = _autocast(x)
     needs_gradient = tracking and (x.requires_grad or (bias is not None and bias.requires_grad))
@@ -269,11 +264,13 @@ def _run_directly(
     dispatched = needs_gradient or op.is_observed() or not readable or negated
     run = op.product if dispatched else op.run  # The dispatcher would double a small product's time.
     across = axis != contracted
-    if weight._input_scale is not None:
-        return run(*op.arguments_of(_describe(x, weight, across, bias, offsets, 1.0, 1.0, dtype)))
-    tensors = x, None, None, data, weight._scale, weight._global_scale, bias, offsets
-    formats = None if across else spec.activations, spec.format
-    return run(*tensors, *formats, spec.layout, shape[axis], across, dtype or x.dtype, 1.0, 1.0)
+    a_global = None
+    if weight._input_scale is not None and spec.activations and not across:
+        a_global = _static_scale(weight._input_scale, math.prod(x.shape[:-1]), offsets)
+    # As `arguments_of` gives them, without its records.
+    kind = _kind_code(spec.format, spec.layout, None if across else spec.activations, across)
+    length = None if not across and x.ndim and x.shape[-1] == shape[axis] else data.new_empty((shape[axis], 0))
+    return run(x, None, a_global, data, scale, outer, offsets, length, kind, dtype or x.dtype, bias, 1.0, 1.0)
 
 
 @handles(F.linear)
@@ -309,6 +306,5 @@ def explain(x: Tensor, weight: Tensor) -> Explanation:
         raise TypeError("explain takes an input and then a packed matrix or stack of matrices, from mxtensor.quantize")
     across = x.shape[-1] != weight.shape[weight.axis]
     offsets = None if weight.dim() == 2 else torch.zeros(len(weight), dtype=torch.int32, device=x.device)
-    call = op.Call.of(op.arguments_of(_describe(x, weight, across, offsets=offsets)))
-    call.check()
-    return explain_problem(call.problem())
+    p = _describe(x, weight, across, Epilogue(x.dtype), offsets)
+    return explain_problem(op.checked(op.arguments_of(p)).problem())

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from mxtensor._formats import FORMATS
-from mxtensor._layouts import CANONICAL, Packed
+from mxtensor._layouts import Packed
 from mxtensor._ops import casts
-from mxtensor._ops.product import product
 from mxtensor.training._operands import cast, matrix_maxima, multiply, multiply_columns, multiply_plainly
 from mxtensor.training._ops import global_scale_for
 from mxtensor.training._recipe import Recipe
@@ -117,15 +116,6 @@ def _pack_as_converted(weight: Tensor, recipe: Recipe, maximum: Tensor | None) -
     return casts.pack(weight, format, recipe.scale_rule or format.default_rule, global_scale)
 
 
-def _times_packed(
-    x: Tensor, weight: Packed, bias: Tensor | None, offsets: Tensor | None, x_format: str | None, across: bool
-) -> Tensor:
-    return product(
-        *(x, None, None, weight.data, weight.scale, weight.global_scale, bias, offsets),
-        *(x_format, weight.format.name, CANONICAL, weight.length, across, x.dtype, 1.0, 1.0),
-    )
-
-
 class QuantizationAwareLayer(torch.autograd.Function):
     """`Layer` with a converted model's forward pass, whose roundings have a derivative of one."""
 
@@ -143,12 +133,12 @@ class QuantizationAwareLayer(torch.autograd.Function):
         _describe_layer(ctx, weight, bias, recipe)
         packed = _pack_as_converted(weight, recipe, maximum)
         saved_x: Operand = x if wanted[1] else None
-        if wanted[1] and recipe.activations is not None:
-            format = FORMATS[recipe.activations]
+        format = None if recipe.activations is None else FORMATS[recipe.activations]
+        if wanted[1] and format is not None:
             global_scale = global_scale_for(casts.row_maxima(x)) if format.has_global_scale else None
             saved_x = casts.pack(x, format, format.default_rule, global_scale)
         _save(ctx, saved_x, None if not wanted[0] else weight if recipe.recast_weights else packed, offsets, maximum)
-        return _times_packed(x, packed, bias, offsets, recipe.activations, across=False)
+        return multiply(x, packed, offsets, x.dtype, bias, a_format=format)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
@@ -156,7 +146,7 @@ class QuantizationAwareLayer(torch.autograd.Function):
         grad_x = grad_weight = None
         if weight is not None:
             packed = _pack_as_converted(weight, ctx.recipe, maximum) if ctx.recipe.recast_weights else weight
-            grad_x = _times_packed(grad, packed, None, offsets, None, across=True)
+            grad_x = multiply(grad, packed, offsets, grad.dtype, across=True)
         if x is not None:
             x = casts.unpack(x, grad.dtype) if isinstance(x, Packed) else x
             grad_weight = _weight_gradient(ctx, grad, x, offsets)

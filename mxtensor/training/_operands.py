@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends.interface import describe_device
-from mxtensor._formats import FORMATS
-from mxtensor._layouts import CANONICAL, Packed, round_up
-from mxtensor._ops import casts
-from mxtensor._ops.product import product
+from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends.interface import Product, describe_device
+from mxtensor._formats import FORMATS, Format
+from mxtensor._layouts import Packed, round_up
+from mxtensor._ops import casts, product
 from mxtensor.training import _ops
 from mxtensor.training._kernels.interface import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
 from mxtensor.training._ops import constant_when_compiled
@@ -84,12 +84,19 @@ def cast(
     return rows, Packed(parts[2], parts[3], column_global, format, tokens) if by_column else None
 
 
-def multiply(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def multiply(
+    a: Tensor | Packed,
+    b: Packed,
+    offsets: Tensor | None,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+    across: bool = False,
+    a_format: Format | None = None,
+) -> Tensor:
     """`a @ b.T`, where `offsets` group the rows of `a` and `b` is a stack."""
-    return product(
-        *(a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, bias, offsets),
-        *(a.format.name, b.format.name, CANONICAL, b.length, False, dtype, 1.0, 1.0),
-    )
+    # With dynamic=True, Dynamo makes a default float symbolic, and then fails to share it between autograd functions.
+    epilogue = Epilogue(dtype, bias, alpha=1.0, beta=1.0)
+    return product.multiply(Product(a, b, epilogue, offsets, across, a_format))
 
 
 def multiply_columns(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:

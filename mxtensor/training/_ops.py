@@ -16,7 +16,7 @@ from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 from mxtensor._ops import library
 from mxtensor._ops.library import check_part, contiguous_rows, signature
-from mxtensor._ops.product import check_offsets
+from mxtensor._ops.product import check_offsets, check_offsets_shape
 from mxtensor.training._kernels.interface import HADAMARD_SIZE, DualCast, OuterProduct, Parts, grouped_room
 from mxtensor.training._recipe import TRAINING_RULES, training_format
 
@@ -25,15 +25,6 @@ def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without importing the compiler: it is run rather than traced."""
     function._dynamo_marked_constant = True
     return function
-
-
-def check_offsets_shape(offsets: Tensor, groups: int | None = None) -> None:
-    if offsets.dtype != torch.int32 or offsets.dim() != 1 or (groups is not None and offsets.shape[0] != groups):
-        each = "group" if groups is None else f"of the {groups} groups"
-        raise RuntimeError(
-            f"offs must be int32 with one end offset for each {each}, but is {offsets.dtype} of shape "
-            f"{tuple(offsets.shape)}; use counts.cumsum(0, dtype=torch.int32)"
-        )
 
 
 def _check_grouping(offsets: Tensor, format: Format, align: int) -> None:

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from mxtensor._formats import Format
 from mxtensor._ops import casts, library
-from mxtensor._ops.product import check_contraction
+from mxtensor._ops.product import check_contraction, check_offsets_shape
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor.training import _sharded
 from mxtensor.training._autograd import Layer, OuterProducts, QuantizationAwareLayer
 from mxtensor.training._operands import matrix_maxima
-from mxtensor.training._ops import check_offsets_shape
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
 
 

@@ -25,34 +25,36 @@ def multiply(p):
 def exercise(format, dtype):
     for depth, layout in product((96, 1, 77), (CANONICAL, SWIZZLED)):
         b = sample_packed(format, 17, depth).arranged(layout)
-        multiply(Product(sample(3, depth, dtype=dtype), b, dtype, sample(17, dtype=dtype)))
+        multiply(Product(sample(3, depth, dtype=dtype), b, Epilogue(dtype, sample(17, dtype=dtype))))
     # Fewer rows than groups and more, which map blocks to groups differently.
     for rows, ends in product((2, 9), OFFSETS):
         offsets = torch.tensor(ends, dtype=torch.int32)
-        multiply(Product(sample(rows, 32, dtype=dtype), sample_packed(format, 3, 5, 32), dtype, None, offsets))
-        finish.finish(Epilogue(sample(rows, 8), dtype, sample(rows, 1), sample(3, 8, 1), sample(8), offsets))
+        multiply(Product(sample(rows, 32, dtype=dtype), sample_packed(format, 3, 5, 32), Epilogue(dtype), offsets))
+        finish.finish(sample(rows, 8), Epilogue(dtype, sample(8), 1, 1, sample(rows, 1), sample(3, 8, 1)), offsets)
 
 
 def exercise_expansions():
     b = sample_packed(MXFP8, 8, 77)
     for scale in (b.scale, b.scale - 90):  # The second is too small for E4M3, so its tiles are computed again.
-        matmul.FP8_KERNEL.run(Product(sample_packed(MXFP4, 3, 77), b._replace(scale=scale), torch.bfloat16))
+        matmul.FP8_KERNEL.run(Product(sample_packed(MXFP4, 3, 77), b._replace(scale=scale), Epilogue(torch.bfloat16)))
     data, scales = grouped_room(MXFP4, 9, 3, 16)
     columns = Packed(torch.zeros(8, data, dtype=torch.uint8), torch.zeros(8, scales, dtype=torch.uint8), None, MXFP4, 9)
     for ends in OFFSETS[3:5]:
         p = OuterProduct(columns, columns, torch.tensor(ends, dtype=torch.int32), 16, torch.bfloat16)
         matmul.grouped_contraction(p.problem(), *p[:4], in_fp8=True)
         b = sample_packed(MXFP8, 3, 8, 32)
-        matmul.FP8_KERNEL.run(Product(sample(9, 32), b, torch.bfloat16, None, p.offsets, a_format=MXFP8))
+        matmul.FP8_KERNEL.run(Product(sample(9, 32), b, Epilogue(torch.bfloat16), p.offsets, a_format=MXFP8))
 
 
 def exercise_mixed():
     for format, tile in ((NVFP4, mixed.TILES[0]._replace(splits=2)), (MXFP8, mixed.TILES[1])):
         x = sample(9, 320, dtype=torch.bfloat16)
-        mixed.KERNEL.run(Product(x, sample_packed(format, 6, 320), x.dtype, sample(6), a_format=format, settings=tile))
+        mixed.KERNEL.run(
+            Product(x, sample_packed(format, 6, 320), Epilogue(x.dtype, sample(6)), a_format=format, settings=tile)
+        )
         for ends in OFFSETS:
             offsets = torch.tensor(ends, dtype=torch.int32)
-            mixed.KERNEL.run(Product(x, sample_packed(format, 3, 6, 320), x.dtype, None, offsets, settings=tile))
+            mixed.KERNEL.run(Product(x, sample_packed(format, 3, 6, 320), Epilogue(x.dtype), offsets, settings=tile))
 
 
 def main(extent):
@@ -72,7 +74,7 @@ def main(extent):
     with on_host("sm_90", flags=FLAGS):
         b = sample_packed(NVFP4, 17, 96)
         short = b._replace(scale=b.scale[:16].clone())
-        multiply(Product(sample(1, 96, dtype=torch.bfloat16), short, torch.bfloat16))
+        multiply(Product(sample(1, 96, dtype=torch.bfloat16), short, Epilogue(torch.bfloat16)))
 
 
 if __name__ == "__main__":

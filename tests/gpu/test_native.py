@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mxtensor._backends import epilogue, reference
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_packed
 from mxtensor._backends.interface import Problem, Product
 from mxtensor._backends.native import decode, finish
@@ -26,8 +27,8 @@ BOTH_WARPS = ["sm_90", "gfx942"]
 
 def assert_matches(p, setting=None):
     out = decode.KERNEL.run(p._replace(settings=setting))
-    assert out.dtype == p.out_dtype
-    assert_product(out, reference.product(p._replace(out_dtype=torch.float64)))
+    assert out.dtype == p.epilogue.out_dtype
+    assert_product(out, reference.product(p._replace(epilogue=p.epilogue._replace(out_dtype=torch.float64))))
 
 
 @pytest.mark.parametrize("arch", BOTH_WARPS)
@@ -47,7 +48,7 @@ def test_every_code_under_every_scale_decodes_exactly(name, arch):
     global_scale = torch.ones(256, 1) if format.has_global_scale else None
     b = Packed(pack_codes(codes, format.element.bits), scale, global_scale, format, codes.shape[1])
     with on_host(arch):
-        out = decode.KERNEL.run(Product(torch.eye(b.length, dtype=torch.bfloat16), b, torch.float32))
+        out = decode.KERNEL.run(Product(torch.eye(b.length, dtype=torch.bfloat16), b, Epilogue(torch.float32)))
     assert_equal(out.double(), values.T)
 
 
@@ -64,13 +65,15 @@ def test_each_setting_over_several_rounds_of_its_pipeline(arch, rows, setting):
     with on_host(arch):
         for layout in (CANONICAL, SWIZZLED):
             b = sample_packed(NVFP4, 45, depth).arranged(layout)
-            assert_matches(Product(sample(rows, depth, dtype=torch.bfloat16), b, torch.float32, sample(45)), setting)
+            assert_matches(
+                Product(sample(rows, depth, dtype=torch.bfloat16), b, Epilogue(torch.float32, sample(45))), setting
+            )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_ragged_rows_on_64_lanes(dtype):
     with on_host("gfx942"):
-        assert_matches(Product(sample(11, 171, dtype=dtype), sample_packed(NVFP4, 19, 171), dtype))
+        assert_matches(Product(sample(11, 171, dtype=dtype), sample_packed(NVFP4, 19, 171), Epilogue(dtype)))
 
 
 @pytest.mark.parametrize("shifted", ["activations", "data", "scale"])
@@ -81,7 +84,7 @@ def test_misaligned_views(shifted):
     a, b = sample(2, 64, dtype=torch.bfloat16), sample_packed(NVFP4, 16, 64)
     a, b = (shift(a), b) if shifted == "activations" else (a, b._replace(**{shifted: shift(getattr(b, shifted))}))
     with on_host("sm_90"):
-        assert_matches(Product(a, b, torch.bfloat16))
+        assert_matches(Product(a, b, Epilogue(torch.bfloat16)))
 
 
 @pytest.mark.parametrize("strides", [(2**32 + 16, 32, 1), (32, 2**32 + 16, 1)], ids=["experts", "rows"])
@@ -90,7 +93,9 @@ def test_parts_more_than_4_gib_apart(strides):
     far = torch.empty_strided(b.data.shape, strides, dtype=torch.uint8).copy_(b.data)  # Only two pages are touched.
     offsets = torch.tensor([1, 3], dtype=torch.int32)
     with on_host("sm_90"):
-        assert_matches(Product(sample(3, 64, dtype=torch.bfloat16), b._replace(data=far), torch.float32, None, offsets))
+        assert_matches(
+            Product(sample(3, 64, dtype=torch.bfloat16), b._replace(data=far), Epilogue(torch.float32), offsets)
+        )
 
 
 @settings(max_examples=30)
@@ -105,7 +110,7 @@ def test_any_grouping(counts, unused, arch, layout):
     a[sum(counts) :] = torch.nan
     offsets = torch.tensor(counts).cumsum(0, dtype=torch.int32)
     with on_host(arch):
-        assert_matches(Product(a, b.arranged(layout), torch.float32, None, offsets), decode.Settings(8, 2, 4, 2, 1))
+        assert_matches(Product(a, b.arranged(layout), Epilogue(torch.float32), offsets), decode.Settings(8, 2, 4, 2, 1))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -114,7 +119,7 @@ def test_an_infinite_activation_keeps_its_sign(dtype):
     a[0, 3] = torch.inf
     packed = Packed(*reference.quantize(b, MXFP4, "even", None), None, MXFP4, 32)
     with on_host("sm_90"):
-        assert decode.KERNEL.run(Product(a, packed, dtype)).tolist() == [[torch.inf, -torch.inf]]
+        assert decode.KERNEL.run(Product(a, packed, Epilogue(dtype))).tolist() == [[torch.inf, -torch.inf]]
 
 
 @pytest.mark.parametrize("run", [finish.finish, epilogue.finish], ids=["native", "reference"])
@@ -130,7 +135,7 @@ def test_finish(run, sums_dtype, out_dtype):
     sums[5], expected[5] = torch.nan, 0
     offsets = torch.tensor([2, 2, 5], dtype=torch.int32)
     with on_host("sm_100"):
-        out = run(epilogue.Epilogue(sums, out_dtype, row_scale, column_scale, bias, offsets, 0.5, -3))
+        out = run(sums, Epilogue(out_dtype, bias, 0.5, -3, row_scale, column_scale), offsets)
     assert out.dtype == out_dtype
     assert_product(out, expected)
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from mxtensor import _compat
 from mxtensor._backends import first_use, reference
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Problem, Product, describe_device
 from mxtensor._backends.native import decode, driver, expand, matmul, mixed, programs
 from mxtensor._formats import FORMATS, MXFP4, MXFP8
@@ -100,7 +101,7 @@ def products(draw, pairs, dtypes, depths=DEPTHS, bias_by_row=False):
         a = packed(left, values=a)
     b = packed(right, *([] if offsets is None else [3]), columns, depth)
     alpha, beta = draw(st.sampled_from([(1.0, 1.0), (0.3, -2.0)]))
-    return Product(a, b, dtype, bias, offsets, False, alpha, beta, FORMATS.get(left))
+    return Product(a, b, Epilogue(dtype, bias, alpha, beta), offsets, a_format=FORMATS.get(left))
 
 
 MX_PAIRS = [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4")]
@@ -108,7 +109,7 @@ EXAMPLES = 25 if DEVICE == "cuda" else 5
 
 
 def test_several_tiles_a_block_and_laps_of_the_ring(engine):
-    p = Product(varied(259, 544, dtype=BF16), packed("mxfp4", 8, 544), BF16, varied(8), a_format=MXFP8)
+    p = Product(varied(259, 544, dtype=BF16), packed("mxfp4", 8, 544), Epilogue(BF16, varied(8)), a_format=MXFP8)
     with mock.patch.object(_compat, "reserved_processors", lambda: 1000):
         assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
 
@@ -128,7 +129,7 @@ def test_expanded_products(engine, p):
 def test_ordinary_operands_stay_on_the_fp8_tensor_cores(engine):
     x = varied(40, 512, dtype=BF16)
     x[3], x[:, 7] = 0, x[:, 7] * 300
-    p = Product(x, packed("mxfp8", 24, 512), BF16, a_format=MXFP8)
+    p = Product(x, packed("mxfp8", 24, 512), Epilogue(BF16), a_format=MXFP8)
     with without_repairs() as doubted:
         assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
     assert doubted == [False]
@@ -176,7 +177,7 @@ HARD = [
 def test_where_fp8_would_miss_the_bound_the_exact_route_runs(engine, harden):
     x, w = torch.randn(20, 256), torch.randn(16, 256)
     harden(x, w)
-    p = Product(x.bfloat16(), packed("mxfp8", values=w), BF16, a_format=MXFP8)
+    p = Product(x.bfloat16(), packed("mxfp8", values=w), Epilogue(BF16), a_format=MXFP8)
     assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
     with without_repairs() as doubted:
         error = relative_error(run(matmul.FP8_KERNEL.run, p), expected(p))
@@ -189,7 +190,7 @@ def test_a_small_row_is_not_lost_among_others(engine):
     x, w = torch.randn(20, 256), torch.randn(16, 256)
     x[3] *= 2**-20
     x[3, 0], w[:, 0] = 1, 0
-    p = Product(x.bfloat16(), packed("mxfp8", values=w), BF16, a_format=MXFP8)
+    p = Product(x.bfloat16(), packed("mxfp8", values=w), Epilogue(BF16), a_format=MXFP8)
     assert_product(run(matmul.FP8_KERNEL.run, p)[3], expected(p)[3])
 
 
@@ -203,7 +204,7 @@ def test_the_bound_holds_on_both_sides_of_a_doubt(sizes, places, mean):
     x, w = torch.randn(16, 384) + mean, torch.randn(16, 384) + mean
     x[:, places] = 2 ** sizes[0]
     w[:, places] = torch.tensor([1, -1]) * 2 ** sizes[1]
-    p = Product(x.bfloat16(), packed("mxfp8", values=w), BF16, a_format=MXFP8)
+    p = Product(x.bfloat16(), packed("mxfp8", values=w), Epilogue(BF16), a_format=MXFP8)
     with as_on(89):
         assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
 
@@ -236,7 +237,7 @@ def test_a_block_of_zeros_under_a_large_scale_hides_nothing(engine):
     b = packed("mxfp8", values=varied(8, 64) * 1e-25)
     b.data[:, :32], b.scale[:, 0] = 0, torch.tensor([127, 140, 200, 254] * 2)
     for row in range(4):
-        p = Product(varied(3, 64, dtype=BF16), b.take(torch.tensor([row] * 8)), BF16, a_format=MXFP8)
+        p = Product(varied(3, 64, dtype=BF16), b.take(torch.tensor([row] * 8)), Epilogue(BF16), a_format=MXFP8)
         assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
 
 
@@ -253,7 +254,7 @@ def test_the_first_use_check_covers_the_exact_route_too():
 def test_only_doubted_tiles_are_computed_again(engine):
     x, w = torch.randn(300, 128), torch.randn(8, 128)
     huge_block_meets_zeros(x[290:], w)
-    p = Product(x.bfloat16(), packed("mxfp8", values=w), BF16, a_format=MXFP8)
+    p = Product(x.bfloat16(), packed("mxfp8", values=w), Epilogue(BF16), a_format=MXFP8)
     prepare_launch = matmul._prepare_launch
 
     def doubling_repairs(plan, is_e4m3, bias, alpha, beta):
@@ -267,7 +268,7 @@ def test_only_doubted_tiles_are_computed_again(engine):
 def test_non_finite_values_reach_only_their_own_results(engine):
     x, w = varied(20, 128, dtype=BF16), varied(16, 128)
     x[0, 5], x[1, 70], w[7, 100] = torch.nan, torch.inf, torch.nan
-    p = Product(x, packed("mxfp4", values=w), BF16, a_format=MXFP4)
+    p = Product(x, packed("mxfp4", values=w), Epilogue(BF16), a_format=MXFP4)
     out, wanted = run(matmul.FP8_KERNEL.run, p), expected(p)
     assert_equal(out.isnan(), wanted.isnan())
     assert_product(out.nan_to_num(), wanted.nan_to_num())
@@ -277,7 +278,7 @@ def test_non_finite_values_reach_only_their_own_results(engine):
 def test_padding_never_reaches_a_product(engine, depth):
     a, b = packed("mxfp8", 9, depth), packed("mxfp8", 8, depth)
     a.data[:, depth:], b.data[:, depth:] = 0x7F, 0x7E
-    p = Product(a, b, BF16, a_format=MXFP8)
+    p = Product(a, b, Epilogue(BF16), a_format=MXFP8)
     assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
 
 
@@ -306,7 +307,7 @@ def test_bad_offsets_reach_nothing_outside(engine, ends):
     good, bad = torch.tensor([10, 20, 30, 90], dtype=torch.int32), torch.tensor(ends, dtype=torch.int32)
     columns = grouped_columns(varied(90, 8), good, MXFP8)
     run(lambda p: matmul.grouped_contraction(p.problem(), *p[:4], True), OuterProduct(columns, columns, bad, 16, BF16))
-    run(matmul.FP8_KERNEL.run, Product(packed("mxfp8", 90, 32), packed("mxfp8", 4, 8, 32), BF16, None, bad))
+    run(matmul.FP8_KERNEL.run, Product(packed("mxfp8", 90, 32), packed("mxfp8", 4, 8, 32), Epilogue(BF16), bad))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: f"{dtype}-{DEVICE}")
@@ -323,7 +324,7 @@ def test_activations_are_rounded_as_the_reference_quantizes_them(name, dtype):
         return expand.left_operand(p, p.problem())(p.a, None)[0]
 
     with as_on(89):
-        room = run(rounded, Product(x, packed(name, 1, 2048), BF16, a_format=format))
+        room = run(rounded, Product(x, packed(name, 1, 2048), Epilogue(BF16), a_format=format))
     values, facts = room[: 2 * x.numel()].view(BF16).view(x.shape), room[2 * x.numel() :].view(torch.float32)
     fits = ~(wanted.abs() < 2**-126) | (wanted == 0)  # bfloat16's subnormals hold too few bits.
     assert fits.float().mean() > 0.95
@@ -351,7 +352,7 @@ def test_mixed_products(name, tile, data):
 
 @pytest.mark.parametrize("splits", [1, 3, 8], ids=lambda splits: f"{splits}-{DEVICE}")
 def test_mixed_products_over_laps_of_the_ring_and_with_the_depth_split(splits):
-    p = Product(varied(19, 1600, dtype=BF16), packed("mxfp8", 130, 1600), BF16, varied(130))
+    p = Product(varied(19, 1600, dtype=BF16), packed("mxfp8", 130, 1600), Epilogue(BF16, varied(130)))
     with as_on(90), mock.patch.object(_compat, "reserved_processors", lambda: 0):
         assert_product(run(mixed.KERNEL.run, p._replace(settings=mixed.TILES[0]._replace(splits=splits))), expected(p))
 
@@ -360,7 +361,7 @@ def test_mixed_products_over_laps_of_the_ring_and_with_the_depth_split(splits):
 def test_a_prepared_product_keeps_no_tensor_alive_and_reads_new_ones(kernel):
     def example():
         offsets = torch.tensor([torch.randint(9, ()), 9], dtype=torch.int32)
-        return Product(varied(9, 64, dtype=BF16), packed("mxfp4", 2, 8, 64), BF16, None, offsets, a_format=MXFP8)
+        return Product(varied(9, 64, dtype=BF16), packed("mxfp4", 2, 8, 64), Epilogue(BF16), offsets, a_format=MXFP8)
 
     first, second = tree_map_only(torch.Tensor, lambda tensor: tensor.to(DEVICE), example()), example()
     with as_on(90):
@@ -377,7 +378,7 @@ def test_a_prepared_product_keeps_no_tensor_alive_and_reads_new_ones(kernel):
 def test_reserved_processors_are_left_free(rows, activations, reserved):
     launched = []
     x, b = torch.empty(rows, 4096, dtype=BF16, device="meta"), empty_packed("mxfp8", 8192, 4096)
-    p, kernel = Product(x, b, BF16, a_format=activations), matmul.FP8_KERNEL if activations else mixed.KERNEL
+    p, kernel = Product(x, b, Epilogue(BF16), a_format=activations), matmul.FP8_KERNEL if activations else mixed.KERNEL
 
     def launcher(program, device):
         resident = dict(program.macros).get("RESIDENT", 1)
@@ -406,7 +407,7 @@ def test_mixed_products_of_integers_are_exact_every_time(tile):
     wanted = (x.double() @ w.double().T).float()
     for splits in (1, 4) * 10:
         assert torch.equal(
-            mixed.KERNEL.run(Product(x, b, torch.float32, settings=tile._replace(splits=splits))), wanted
+            mixed.KERNEL.run(Product(x, b, Epilogue(torch.float32), settings=tile._replace(splits=splits))), wanted
         )
 
 
@@ -417,4 +418,4 @@ def test_expanded_products_of_integers_are_exact_every_time(in_fp8):
     b = Packed(*reference.quantize(w, MXFP4, "even", None), None, MXFP4, 8192)
     wanted, kernel = (x.double() @ w.double().T).half(), matmul.FP8_KERNEL if in_fp8 else matmul.EXACT_KERNEL
     for _ in range(20):
-        assert torch.equal(kernel.run(Product(x, b, torch.float16, a_format=MXFP4)), wanted)
+        assert torch.equal(kernel.run(Product(x, b, Epilogue(torch.float16), a_format=MXFP4)), wanted)

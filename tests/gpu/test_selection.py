@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import mxtensor as mx
 import mxtensor.training
 from mxtensor._backends import first_use, selection
-from mxtensor._backends.interface import Device, Problem, product_options
+from mxtensor._backends.interface import BIAS_BY_ROW, Device, Problem
 from mxtensor._backends.selection import NoKernelError, explain_problem, preferred_layout
 from mxtensor._backends.triton import triton_version
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, MXFP4, MXFP8, NVFP4
@@ -72,7 +72,7 @@ CHOICES = {
     "mxfp4 twice, with a bias for each row": (
         {MIXED: HOPPER},
         (MXFP4, 4096, MXFP4),
-        {"has_bias": True, "options": product_options((4096, 1))},
+        {"has_bias": True, "options": (BIAS_BY_ROW,)},
     ),
     "mixed widths": ({FP8: WITH_FP8}, (MXFP4, 4096, MXFP8), {}),
     "training experts": ({GROUPED: {"sm_100"}, FP8: WITH_FP8}, (MXFP8, 8192, MXFP8), PACKED_EXPERTS),

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import mxtensor as mx
 from mxtensor._backends import reference
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_packed
 from mxtensor._backends.interface import Product
 from mxtensor._backends.vendor import dense, grouped, operands
@@ -36,7 +37,7 @@ def linear_on(arch, x, q, bias=None):
 
 
 def assert_matches(run, p):
-    assert_product(run(p), reference.product(p._replace(out_dtype=torch.float64)))
+    assert_product(run(p), reference.product(p._replace(epilogue=p.epilogue._replace(out_dtype=torch.float64))))
 
 
 def test_the_shape_whose_padded_scales_were_miscounted_elsewhere():
@@ -108,7 +109,7 @@ def test_any_grouping_of_rows(counts, unused, format, layout):
     a, b = sample_packed(format, sum(counts) + unused, 160), sample_packed(format, len(counts), 144, 160)
     offsets = torch.tensor(counts).cumsum(0, dtype=torch.int32)
     with standing_in("sm_100"):
-        assert_matches(grouped.product, Product(a, b.arranged(layout), BF16, None, offsets, a_format=format))
+        assert_matches(grouped.product, Product(a, b.arranged(layout), Epilogue(BF16), offsets, a_format=format))
 
 
 @pytest.mark.parametrize("ends", [[50, 99, 999], [-4, 30, 10], [2**31 - 1, -(2**31), 0]], ids=str)
@@ -116,7 +117,7 @@ def test_bad_offsets_never_reach_the_library(ends):
     a, b = sample_packed(MXFP8, 64, 64), sample_packed(MXFP8, 3, 16, 64)
     offsets = torch.tensor(ends, dtype=torch.int32)
     with standing_in("sm_100"):
-        assert grouped.product(Product(a, b, BF16, None, offsets, a_format=MXFP8)).isfinite().all()
+        assert grouped.product(Product(a, b, Epilogue(BF16), offsets, a_format=MXFP8)).isfinite().all()
         assert grouped.grouped_contraction(a, b.take(0), offsets).isfinite().all()
 
 
@@ -138,7 +139,7 @@ def test_any_grouping_of_the_contraction(blocks, unused, rows):
 
 def test_the_stand_in_tells_a_wrong_layout_from_the_right_one():
     a, b = sample_packed(MXFP8, 128, 256), sample_packed(MXFP8, 128, 256)
-    expected = reference.product(Product(a, b, torch.float32))
+    expected = reference.product(Product(a, b, Epilogue(torch.float32)))
 
     def multiply(layout):
         scales = [part.arranged(layout).scale.view(torch.float8_e8m0fnu) for part in (a, b)]
@@ -163,28 +164,30 @@ def run_on_meta(arch, function, *arguments):
 @pytest.mark.parametrize("left, right", [("mxfp8", "mxfp8"), ("mxfp8_e5m2", "mxfp8"), ("nvfp4", "nvfp4")])
 def test_torch_accepts_the_dense_call(left, right, rows, columns, depth, dtype, has_bias):
     b, bias = sample_packed(FORMATS[right], columns, depth), sample(columns, dtype=dtype) if has_bias else None
-    p = Product(sample(rows, depth, dtype=dtype), b, dtype, bias, a_format=FORMATS[left])
+    p = Product(sample(rows, depth, dtype=dtype), b, Epilogue(dtype, bias), a_format=FORMATS[left])
     with mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm) as call:
         out = run_on_meta("sm_100", dense.product, p)
     assert (out.shape, out.dtype, call.call_count) == ((rows, columns), dtype, 1)
 
 
 def test_torch_refuses_scales_that_are_not_padded():
-    p = Product(sample_packed(NVFP4, 200, 192), sample_packed(NVFP4, 256, 192), BF16)
+    p = Product(sample_packed(NVFP4, 200, 192), sample_packed(NVFP4, 256, 192), Epilogue(BF16))
     with mock.patch.object(Packed, "arranged", lambda self, layout: self), pytest.raises(RuntimeError, match="3072"):
         run_on_meta("sm_100", dense.product, p)
 
 
 def test_torch_accepts_the_rocm_call():
     # torch's meta check counts the weight's scales by the activations' rows, so they are equal here.
-    p = Product(sample(50, 128, dtype=BF16), sample_packed(MXFP8, 64, 128), BF16, a_format=MXFP8)
+    p = Product(sample(50, 128, dtype=BF16), sample_packed(MXFP8, 64, 128), Epilogue(BF16), a_format=MXFP8)
     with mock.patch.object(torch.version, "hip", "7.0.0"):
         assert run_on_meta("gfx950", dense.product, p).shape == (50, 64)
 
 
 def test_torch_accepts_the_grouped_calls():
     offsets = torch.tensor([32, 32, 160], dtype=torch.int32)
-    p = Product(sample(200, 192, dtype=BF16), sample_packed(MXFP8, 3, 144, 192), BF16, None, offsets, a_format=MXFP8)
+    p = Product(
+        sample(200, 192, dtype=BF16), sample_packed(MXFP8, 3, 144, 192), Epilogue(BF16), offsets, a_format=MXFP8
+    )
     assert run_on_meta("sm_100", grouped.product, p).shape == (200, 144)
     a, b = sample_packed(MXFP8, 200, 192), sample_packed(MXFP8, 144, 192)
     assert run_on_meta("sm_100", grouped.grouped_contraction, a, b, offsets).shape == (3, 200, 144)
@@ -202,7 +205,7 @@ def test_the_fp4_calls_fit_torchs_schemas_and_read_nothing_back(name):
         return mock.patch.object(torch, operator, call)
 
     format, offsets = FORMATS[name], torch.tensor([20, 50], dtype=torch.int32)
-    p = Product(sample(50, 64, dtype=BF16), sample_packed(format, 2, 16, 64), BF16, None, offsets, a_format=format)
+    p = Product(sample(50, 64, dtype=BF16), sample_packed(format, 2, 16, 64), Epilogue(BF16), offsets, a_format=format)
     with parsed("_scaled_grouped_mm_v2", (50, 16)), parsed("_scaled_mm_v2", (50, 16)):
         assert run_on_meta("sm_100", grouped.product, p).shape == (50, 16)
         assert run_on_meta("sm_100", dense.product, p._replace(b=p.b.take(0), offsets=None)).shape == (50, 16)

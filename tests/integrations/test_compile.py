@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mxtensor as mx
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Product
 from mxtensor._layouts import CANONICAL, SWIZZLED
 from mxtensor._ops import casts, product
@@ -81,7 +82,7 @@ def test_plain_inference_alone_skips_the_second_dispatch(monkeypatch):
     monkeypatch.setattr(product.product, "redispatch", redispatch)
 
     def multiply(rows):
-        return product.product(*product.arguments_of(Product(rows, q._packed, torch.float32)))
+        return product.product(*product.arguments_of(Product(rows, q._packed, Epilogue(torch.float32))))
 
     with torch.no_grad():
         assert_product(multiply(x), expected)
@@ -112,9 +113,9 @@ def test_opcheck(format):
     matrix, packed_x = q[0]._packed, mx.quantize(x, format)
     bias, offsets = varied(9).requires_grad_(), torch.tensor([2, 2, 5], dtype=torch.int32)
     products = [
-        Product(x.clone().requires_grad_(), matrix, torch.float32, bias, alpha=2.0),
-        Product(varied(5, 9).requires_grad_(), q._packed, torch.float32, offsets=offsets, across=True),
-        Product(packed_x._packed, matrix, torch.bfloat16),
+        Product(x.clone().requires_grad_(), matrix, Epilogue(torch.float32, bias, 2.0)),
+        Product(varied(5, 9).requires_grad_(), q._packed, Epilogue(torch.float32), offsets, True),
+        Product(packed_x._packed, matrix, Epilogue(torch.bfloat16)),
     ]
     calls = [(product.product, product.arguments_of(p)) for p in products]
     calls += [(casts.quantize, (x, format, "even", packed_x._global_scale, layout)) for layout in (CANONICAL, SWIZZLED)]

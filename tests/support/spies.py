@@ -20,6 +20,6 @@ class OperatorCalls(TorchDispatchMode):
             return NotImplemented  # The tensor goes first, and its own calls come back here.
         result = func(*args, **(kwargs or {}))
         if func.namespace == "mxtensor":
-            self.counts[func.__name__.removesuffix(".default")] += 1
+            self.counts[func.overloadpacket.__name__] += 1
             self.decoded += result.numel() if func is torch.ops.mxtensor.dequantize.default else 0
         return result

@@ -81,4 +81,4 @@ def packed(format, *shape, values=None):
 
 def expected(p):
     """The reference's product, summed in float64."""
-    return reference.product(p._replace(out_dtype=torch.float64))
+    return reference.product(p._replace(epilogue=p.epilogue._replace(out_dtype=torch.float64)))

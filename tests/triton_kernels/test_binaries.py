@@ -10,6 +10,7 @@ import torch
 
 import mxtensor as mx
 from mxtensor._backends import examples, first_use, selection
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import DESCRIPTIONS, Product
 from mxtensor._backends.native import driver, programs
 from mxtensor._formats import FORMATS
@@ -95,7 +96,7 @@ def run_layers(layers, name, activations, tokens=TOKENS):
         offsets = experts and empty(experts, dtype=torch.int32)
         for count in tokens:
             x = empty(count * (EXPERTS_A_TOKEN if experts else 1), depth, dtype=BF16)
-            job = Product(x, weight, BF16, bias, offsets, a_format=FORMATS.get(activations))
+            job = Product(x, weight, Epilogue(BF16, bias), offsets, a_format=FORMATS.get(activations))
             product.run(*product.arguments_of(job))
 
 

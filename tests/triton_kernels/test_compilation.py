@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Product
 from mxtensor._backends.triton import settings
 from mxtensor._formats import FORMATS
@@ -61,11 +62,10 @@ class Case:
         return Product(
             empty(self.rows, self.size, dtype=self.dtype),
             empty_packed(self.format, *stack, self.size, self.size, layout=self.layout),
-            self.dtype,
-            empty(self.size, dtype=self.dtype) if self.bias else None,
+            Epilogue(self.dtype, empty(self.size, dtype=self.dtype) if self.bias else None),
             empty(self.groups, dtype=torch.int32) if self.groups else None,
             self.across,
-            a_format=FORMATS.get(self.activations),
+            FORMATS.get(self.activations),
         )
 
 

@@ -9,6 +9,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from mxtensor._backends import reference
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Problem, Product
 from mxtensor._backends.triton import settings
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
@@ -47,7 +48,7 @@ def test_512_rows_and_then_384_under_every_tiling(arch, tiling, problem):
     columns, depth = 48, tiling.depth + 6
     b = packed(problem.format.name, columns, depth)
     for rows in (512, 384):
-        p = Product(varied(rows, depth, dtype=problem.dtype), b, problem.dtype, a_format=problem.a_format)
+        p = Product(varied(rows, depth, dtype=problem.dtype), b, Epilogue(problem.dtype), a_format=problem.a_format)
         with on_card(arch, tiling):
             assert_product(run(PRODUCTS[tiling.method], p), expected(p))
 
@@ -86,13 +87,7 @@ OFFSETS = st.one_of(st.integers(-5, 50), st.sampled_from([-(2**31), 2**31 - 1, 2
 def test_bad_offsets_are_clamped_and_made_to_rise(arch, method, a_format, offsets, across):
     offsets, across = torch.tensor(offsets, dtype=torch.int32), across and method == "decoded"
     p = Product(
-        varied(40, 34, dtype=BF16),
-        packed("nvfp4", len(offsets), 34, 34),
-        BF16,
-        None,
-        offsets,
-        across,
-        a_format=a_format,
+        varied(40, 34, dtype=BF16), packed("nvfp4", len(offsets), 34, 34), Epilogue(BF16), offsets, across, a_format
     )
     with on_card(arch):
         out = run(PRODUCTS[method], p)
@@ -135,7 +130,7 @@ def test_casts_reach_past_2_to_the_31(dim):
 )
 def test_products_reach_past_2_to_the_31(arch, method, across, dim):
     b, offsets = packed("mxfp8", 3, 33, 33), torch.tensor([1, 2, 3], dtype=torch.int32)
-    p = Product(varied(3, 33, dtype=BF16), b, BF16, None, offsets, across, a_format=MXFP8 if arch else None)
+    p = Product(varied(3, 33, dtype=BF16), b, Epilogue(BF16), offsets, across, MXFP8 if arch else None)
     spread = p._replace(a=far_apart(p.a, dim), b=b._replace(data=far_apart(b.data, dim), scale=far_apart(b.scale, dim)))
     with on_card(arch):
         assert_product(run(PRODUCTS[method], spread), expected(p))
@@ -158,7 +153,7 @@ def test_a_launch_runs_with_its_tensors_device_current():
 @needs_gpu
 def test_a_product_follows_a_side_stream_on_the_last_cuda_device():
     device = torch.device("cuda", torch.cuda.device_count() - 1)
-    p = Product(varied(4, 512, dtype=BF16), packed("mxfp4", 64, 512), BF16)
+    p = Product(varied(4, 512, dtype=BF16), packed("mxfp4", 64, 512), Epilogue(BF16))
     b, x = p.b._replace(data=p.b.data.to(device), scale=p.b.scale.to(device)), p.a.to(device)
     late = p._replace(a=torch.zeros_like(x), b=b)
     BY_NAME["triton.product"].run(late)  # Compiling takes longer than the sleep below.

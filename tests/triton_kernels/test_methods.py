@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 from mxtensor._backends import reference
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Product
 from mxtensor._backends.triton.settings import Tiling
 from mxtensor._formats import FORMATS
@@ -53,13 +54,13 @@ def products(draw, pairs, dtypes=DTYPES, grouped=True, across=True, even_depth=F
     if left is not None and draw(st.booleans()):
         a = with_poisoned_padding(packed(left, values=a))
     alpha, beta = draw(st.sampled_from([(1.0, 1.0), (0.3, -2.0)]))
-    return Product(a, b, dtype, bias, offsets, across, alpha, beta, FORMATS.get(left))
+    return Product(a, b, Epilogue(dtype, bias, alpha, beta), offsets, across, FORMATS.get(left))
 
 
 def check(arch, method, p, setting=None):
     with on_card(arch, setting):
         out = run(PRODUCTS[method], p)
-    assert out.dtype == p.out_dtype and out.is_contiguous()
+    assert out.dtype == p.epilogue.out_dtype and out.is_contiguous()
     assert_product(out, expected(p))
 
 
@@ -107,7 +108,7 @@ def test_an_empty_sum_leaves_the_bias(method, across):
     format = "mxfp4" if method == "panels" and across else "nvfp4"
     b, bias = reference_quantize(varied(0, 5) if across else varied(5, 0), format)._packed, varied(5, dtype=BF16)
     with on_card():
-        out = run(PRODUCTS[method], Product(varied(3, 0, dtype=BF16), b, BF16, bias, across=across))
+        out = run(PRODUCTS[method], Product(varied(3, 0, dtype=BF16), b, Epilogue(BF16, bias), across=across))
     assert_equal(out, bias.expand(3, 5))
 
 
@@ -129,7 +130,7 @@ def test_every_code_reaches_the_tensor_cores_exactly(format, arch):
     for place in (0, 1):  # Each half of a pair.
         b = Packed(pack_codes(block.roll(place, 1), format.element.bits), scale, global_scale, format, format.block)
         with on_card(arch, Tiling(16, 256, 128, 4, 1)):
-            out = run("triton.product", Product(torch.ones(1, format.block, dtype=BF16), b, torch.float32))
+            out = run("triton.product", Product(torch.ones(1, format.block, dtype=BF16), b, Epilogue(torch.float32)))
         assert_equal(out[0], reference.dequantize(b, torch.float32).sum(1))
 
 
@@ -137,13 +138,13 @@ def test_every_code_reaches_the_tensor_cores_exactly(format, arch):
 def test_wide_rows_keep_all_their_bits(dtype):
     x = varied(5, 32, dtype=dtype)
     with on_card():
-        out = run("triton.product", Product(x, packed("mxfp4", values=torch.eye(32)), torch.float32))
+        out = run("triton.product", Product(x, packed("mxfp4", values=torch.eye(32)), Epilogue(torch.float32)))
     assert relative_error(out, x) < 2e-7
 
 
 @pytest.mark.parametrize("splits", [2, 3, 64])
 def test_splits_are_summed_before_the_scales_and_bias(splits):
-    p = Product(varied(3, 1200, dtype=BF16), packed("nvfp4", 40, 1200), torch.float32, varied(40), alpha=0.5, beta=3)
+    p = Product(varied(3, 1200, dtype=BF16), packed("nvfp4", 40, 1200), Epilogue(torch.float32, varied(40), 0.5, 3))
     tiling = Tiling(16, 64, 256, 4, 2, splits)
     with on_card(setting=tiling):
         first, second = run("triton.product", p), run("triton.product", p)
@@ -173,7 +174,7 @@ def test_scales_read_as_words_take_nothing_from_their_neighbours(blocks, begin, 
     data, scale = whole.data[..., row_bytes(whole.format, begin * whole.format.block) :], whole.scale[..., begin:]
     b = whole._replace(data=data, scale=scale, length=blocks * whole.format.block).arranged(layout)
     offsets = torch.tensor([rows // 2, rows], dtype=torch.int32)
-    p = Product(varied(rows, b.length, dtype=BF16), b, BF16, None, offsets)
+    p = Product(varied(rows, b.length, dtype=BF16), b, Epilogue(BF16), offsets)
     with on_card("sm_90"):
         out = run("triton.product", p)
     assert out[:, 1::2].isnan().all()

@@ -86,7 +86,7 @@ def hear(stub, function, *arguments):
 
 
 def operands_of(p):
-    return p.a, *p.b[:3], p.bias, p.offsets, p.a_global
+    return p.a, *p.b[:3], p.epilogue.bias, p.offsets, p.a_global
 
 
 def compare_calls(name):

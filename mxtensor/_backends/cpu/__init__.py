@@ -60,7 +60,7 @@ def row_maxima(x: Tensor) -> Tensor:
 
 def _product_fields(p: Product, out: Tensor) -> list[float]:
     """For a contiguous `a` and offsets, and a canonical `b`."""
-    a, b, out_dtype, bias, offsets, across, alpha, beta, a_format, a_global, _ = p
+    a, b, (out_dtype, bias, alpha, beta, _, _), offsets, across, a_format, a_global, _ = p
     rows, columns, rule = math.prod(out.shape[:-1]), out.shape[-1], 0
     if isinstance(a, Packed):
         depth, left = a.length, NO_DENSE + packed_fields(a)
@@ -81,12 +81,12 @@ def _product_fields(p: Product, out: Tensor) -> list[float]:
 
 
 def product(p: Product) -> Tensor:
-    a, b, out_dtype, bias, offsets = p[:5]
+    a, b, epilogue, offsets = p[:4]
     leading = a.data.shape[:1] if isinstance(a, Packed) else a.shape[:-1]
-    out = torch.empty(*leading, p.columns, dtype=out_dtype, device=CPU)
+    out = torch.empty(*leading, p.columns, dtype=epilogue.out_dtype, device=CPU)
     if out.numel():
         a, offsets = a if isinstance(a, Packed) else a.contiguous(), None if offsets is None else offsets.contiguous()
-        p = Product(a, b.canonical(), out_dtype, bias, offsets, *p[5:])  # It keeps the copies alive during the call.
+        p = Product(a, b.canonical(), epilogue, offsets, *p[4:])  # It keeps the copies alive during the call.
         core.loaded().call("mx_product", core.PRODUCT.pack(*_product_fields(p, out)))
     return out
 
@@ -94,7 +94,7 @@ def product(p: Product) -> Tensor:
 def prepare_product(p: Product) -> Repeat | None:
     if isinstance(p.a, Packed) or p.offsets is not None or p.a_global is not None or p.b.layout != CANONICAL:
         return None
-    shape, dtype = (*p.a.shape[:-1], p.columns), p.out_dtype
+    shape, dtype = (*p.a.shape[:-1], p.columns), p.epilogue.out_dtype
     if 0 in shape:
         return None
     template, loaded = _product_fields(p, torch.empty(shape, dtype=dtype, device="meta")), core.loaded()

@@ -115,16 +115,16 @@ def program(format: Format, dtype: torch.dtype, settings: Settings, aligned: boo
 
 
 def prepare(p: Product, problem: Problem) -> Repeat:
-    b, dtype, out_dtype = p.b, _input_dtype(problem), p.out_dtype
+    b, dtype, e = p.b, _input_dtype(problem), p.epilogue
     aligned, swizzled = _is_aligned(problem), b.layout == SWIZZLED
     settings = (p.settings or choose_settings(problem)) if aligned else RAGGED
     codes = AlignedPart.like(b.data, WIDE if aligned else 1)
     scales = AlignedPart.like(b.scale, 32 // b.format.block if aligned else 1)
     pack = template(
-        *(problem.rows, problem.columns, problem.depth, swizzled, float(p.alpha), float(p.beta)),
+        *(problem.rows, problem.columns, problem.depth, swizzled, float(e.alpha), float(e.beta)),
         *matrix_fields(dtype, problem.depth),
-        *dense_fields(p.bias),
-        *matrix_fields(out_dtype, problem.columns),
+        *dense_fields(e.bias),
+        *matrix_fields(e.out_dtype, problem.columns),
         *codes.fields,
         *((LATER, scales.fields[-1], 0) if swizzled else scales.fields),
         LATER,

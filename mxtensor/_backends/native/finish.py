@@ -26,8 +26,8 @@ def declines(problem: Problem) -> str | None:
     return card_declines(problem.device)
 
 
-def finish(e: Epilogue) -> Tensor:
-    sums, (rows, columns) = e.sums, e.sums.shape
+def finish(sums: Tensor, e: Epilogue, offsets: Tensor | None) -> Tensor:
+    rows, columns = sums.shape
     out = sums if sums.dtype == e.out_dtype else torch.empty_like(sums, dtype=e.out_dtype)
     pack = template(
         *(rows, columns, out is sums and not e.changes_values, float(e.alpha), float(e.beta)),
@@ -36,8 +36,8 @@ def finish(e: Epilogue) -> Tensor:
         *dense_fields(out),
         *rows_fields(e.row_scale),
         *rows_fields(e.column_scale),
-        *groups_fields(e.offsets),
+        *groups_fields(offsets),
     )
-    arguments = pack(*map(address, (sums, e.bias, out, e.row_scale, e.column_scale, e.offsets)))
+    arguments = pack(*map(address, (sums, e.bias, out, e.row_scale, e.column_scale, offsets)))
     programs.launcher(PROGRAM, describe_device(sums.device))(Geometry((rows, 1), THREADS), arguments)
     return out

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import BIAS_BY_ROW, Accepts, Device, Problem, Product, Repeat
 from mxtensor._backends.native import driver, expand, prepared, programs
 from mxtensor._backends.native.arguments import (
@@ -152,17 +153,16 @@ def _boxes(plan: Plan, is_e4m3: bool) -> list[Boxes]:
     return [*operands, Boxes(sizes, (sizes[0], sizes[0] * sizes[1]), RESULT_BOX)]
 
 
-def _prepare_launch(plan: Plan, is_e4m3: bool, bias: Tensor | None, alpha: float, beta: float) -> Callable[..., None]:
+def _prepare_launch(plan: Plan, is_e4m3: bool, e: Epilogue) -> Callable[..., None]:
     problem, engine, tiles = plan.problem, plan.engine, plan.tiles
-    assert problem.out_dtype is not None
     device, boxes = problem.device, _boxes(plan, is_e4m3) if engine.is_hoppers else []
     pack = template(
         *[TENSOR_MAP] * len(boxes),
         *(problem.rows, problem.columns, problem.depth, plan.pitch, tiles, plan.depth_groups),
-        *(float(alpha), float(beta)),
+        *(float(e.alpha), float(e.beta)),
         *[LATER] * 4,
-        *dense_fields(bias),
-        *matrix_fields(problem.out_dtype, problem.columns),
+        *dense_fields(e.bias),
+        *matrix_fields(e.out_dtype, problem.columns),
         *(LATER, problem.groups or 0, LATER, LATER),
     )
     launch = programs.launcher(engine.program(is_e4m3), device)
@@ -178,14 +178,14 @@ def _prepare_launch(plan: Plan, is_e4m3: bool, bias: Tensor | None, alpha: float
 
 
 def _prepare(
-    plan: Plan, expanders: tuple[Expander, Expander], shape: tuple[int, ...], in_fp8: bool, *epilogue: Any
+    plan: Plan, expanders: tuple[Expander, Expander], shape: tuple[int, ...], in_fp8: bool, epilogue: Epilogue
 ) -> Multiply:
     *starts, size = plan.scratch_offsets()
     passes: list[tuple[Callable[..., None], ...]] = []
     for is_e4m3 in (True, False) if in_fp8 else (False,):
         is_repair = in_fp8 and not is_e4m3
         expansions = (expander(plan.pitch, is_e4m3, is_repair) for expander in expanders)
-        passes.append((*expansions, _prepare_launch(plan, is_e4m3, *epilogue)))
+        passes.append((*expansions, _prepare_launch(plan, is_e4m3, epilogue)))
 
     def multiply(left: Parts, right: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         out = right[0].new_empty(shape, dtype=plan.problem.out_dtype)
@@ -206,7 +206,7 @@ def _prepare(
 def prepare(p: Product, problem: Problem, in_fp8: bool) -> Repeat:
     plan = Plan(problem, engine_of(problem.device))
     expanders = partial(expand.of_left, p), partial(expand.of_packed, p.b)
-    multiply = _prepare(plan, expanders, prepared.result_shape(p), in_fp8, p.bias, p.alpha, p.beta)
+    multiply = _prepare(plan, expanders, prepared.result_shape(p), in_fp8, p.epilogue)
 
     def repeat(
         a: Tensor | Packed,
@@ -226,7 +226,10 @@ def grouped_contraction(problem: Problem, a: Packed, b: Packed, offsets: Tensor,
     """`a[:, group] @ b[:, group].T` for each group of training's packed columns."""
     left, right = (partial(expand.of_packed, columns, offsets=offsets, align=align) for columns in (a, b))
     shape = len(offsets), problem.rows, problem.columns
-    multiply = _prepare(Plan(problem, engine_of(problem.device)), (left, right), shape, in_fp8, None, 1, 1)
+    assert problem.out_dtype is not None
+    multiply = _prepare(
+        Plan(problem, engine_of(problem.device)), (left, right), shape, in_fp8, Epilogue(problem.out_dtype)
+    )
     return multiply(a[:3], b[:3], None, offsets)
 
 

@@ -135,16 +135,16 @@ def _boxes(problem: Problem, settings: Settings, codes: AlignedPart, stage_depth
 
 
 def prepare(p: Product, problem: Problem) -> Repeat:
-    b, device, out_dtype = p.b, problem.device, p.out_dtype
+    b, device, e = p.b, problem.device, p.epilogue
     settings = p.settings or choose_settings(problem)
     stages = pipeline(b.format, settings, device)
     codes, scales = AlignedPart.like(b.data, WIDE), AlignedPart.like(b.scale, 2)
     row_boxes, code_boxes = _boxes(problem, settings, codes, stages.depth)
     pack = template(
         *(TENSOR_MAP, TENSOR_MAP, problem.rows, problem.columns, problem.depth),
-        *(tile_count(problem, settings.tokens, TILE_COLUMNS), LATER, float(p.alpha), float(p.beta), LATER),
-        *dense_fields(p.bias),
-        *matrix_fields(out_dtype, problem.columns),
+        *(tile_count(problem, settings.tokens, TILE_COLUMNS), LATER, float(e.alpha), float(e.beta), LATER),
+        *dense_fields(e.bias),
+        *matrix_fields(e.out_dtype, problem.columns),
         *scales.fields,
         LATER,
         *rows_fields(b.global_scale),

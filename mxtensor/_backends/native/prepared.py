@@ -19,7 +19,7 @@ def result_shape(p: Product) -> tuple[int, ...]:
 
 def allocator(p: Product) -> Callable[[Any, Tensor], Tensor]:
     """Makes the result, given `a` and the weight's codes. Naming a dtype would cost a tenth of a small call."""
-    shape, dtype = result_shape(p), p.out_dtype
+    shape, dtype = result_shape(p), p.epilogue.out_dtype
     if isinstance(p.a, Tensor) and p.a.dtype == dtype:
         return lambda a, data: a.new_empty(*shape)
     return lambda a, data: data.new_empty(*shape, dtype=dtype)
@@ -28,9 +28,9 @@ def allocator(p: Product) -> Callable[[Any, Tensor], Tensor]:
 def run(prepare: Prepare, p: Product) -> Tensor:
     problem = p.problem()
     if 0 in (problem.rows, problem.columns, problem.groups):
-        return p.b.data.new_zeros(result_shape(p), dtype=p.out_dtype)
+        return p.b.data.new_zeros(result_shape(p), dtype=p.epilogue.out_dtype)
     offsets = None if p.offsets is None else p.offsets.contiguous()
-    return prepare(p, problem)(p.a, *p.b[:3], p.bias, offsets, p.a_global)
+    return prepare(p, problem)(p.a, *p.b[:3], p.epilogue.bias, offsets, p.a_global)
 
 
 def kernel(

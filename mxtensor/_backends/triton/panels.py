@@ -30,8 +30,10 @@ def column_panels(p: Product, bytes_per_column: int) -> Iterator[tuple[slice, Pr
             panel = b._replace(data=data, scale=scale, length=end - begin)
         else:
             panel = b.take(slice(begin, end))
-        by_column = p.bias is not None and p.bias.shape[-1:] == (p.columns,)
-        yield slice(begin, end), p._replace(b=panel, bias=p.bias[..., begin:end] if by_column else p.bias)  # type: ignore[index]
+        bias = p.epilogue.bias
+        if bias is not None and bias.shape[-1:] == (p.columns,):
+            bias = bias[..., begin:end]
+        yield slice(begin, end), p._replace(b=panel, epilogue=p.epilogue._replace(bias=bias))
 
 
 def _float32_sums(a: Tensor, b: Tensor) -> Tensor:
@@ -42,21 +44,23 @@ def _float32_sums(a: Tensor, b: Tensor) -> Tensor:
 def _multiply_panel(p: Product, a: Tensor, row_scale: Tensor | None, out: Tensor, direct: bool) -> None:
     weights = casts.dequantize(p.b._replace(global_scale=None), a.dtype)
     weights = weights if p.across else weights.t()
+    e = p.epilogue._replace(row_scale=row_scale, column_scale=p.b.global_scale)
     if not direct:
-        finish_sums(_float32_sums(a, weights)[None], finish_for(p, out, row_scale, p.b.global_scale, HEADROOM.value))
-    elif p.bias is None:
-        out.addmm_(a, weights, beta=0, alpha=p.alpha)
+        finish_sums(_float32_sums(a, weights)[None], finish_for(e, out, HEADROOM.value))
+    elif e.bias is None:
+        out.addmm_(a, weights, beta=0, alpha=e.alpha)
     else:
-        torch.addmm(p.bias, a, weights, beta=p.beta, alpha=p.alpha, out=out)
+        torch.addmm(e.bias, a, weights, beta=e.beta, alpha=e.alpha, out=out)
 
 
 def product(p: Product) -> Tensor:
     a, row_scale = casts.dense_operand(p)
     rows, depth = a.shape
-    out = a.new_empty((rows, p.columns), dtype=p.out_dtype)
+    e = p.epilogue
+    out = a.new_empty((rows, p.columns), dtype=e.out_dtype)
     # The GEMM can finish the results itself, unless a global scale or another dtype must come before the narrowing.
     unscaled = row_scale is None and p.b.global_scale is None
-    direct = unscaled and p.out_dtype == a.dtype and (p.bias is None or p.bias.dtype == a.dtype)
+    direct = unscaled and e.out_dtype == a.dtype and (e.bias is None or e.bias.dtype == a.dtype)
     with torch.no_grad(), torch.autocast("cpu" if a.is_cpu else "cuda", enabled=False):
         for columns, panel in column_panels(p, 2 * depth + (0 if direct else 4 * rows)):
             _multiply_panel(panel, a, row_scale, out[:, columns], direct)

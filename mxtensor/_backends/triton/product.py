@@ -119,18 +119,19 @@ def product(p: Product) -> Tensor:
     a = _in_usual_order(a)
     rows, depth = a.shape
     device = settings.device_of(a)
-    column_scale, depth_scale, terms = p.b.global_scale, None, TERMS[a.dtype]
-    if p.across and column_scale is not None:
+    e = p.epilogue._replace(row_scale=row_scale, column_scale=None if p.across else p.b.global_scale)
+    depth_scale, terms = None, TERMS[a.dtype]
+    if p.across and p.b.global_scale is not None:
         # Each row's global scale lies along the sum, so it goes on the other operand, in float32.
         # Sixteen bits of that are plenty for a 16-bit result.
-        column_scale, depth_scale, terms = None, column_scale, max(TERMS[p.out_dtype], 2)
+        depth_scale, terms = p.b.global_scale, max(TERMS[e.out_dtype], 2)
     tiling = p.settings or settings.tiling(DECODED, p.problem())
-    out = a.new_empty((rows, p.columns), dtype=p.out_dtype)
+    out = a.new_empty((rows, p.columns), dtype=e.out_dtype)
     words = device.capability > 0 and needs_words(p.b, tiling, p.across) and has_words(p.b)
     b = LooseRows(*packed_rows(p.b)) if words else packed_rows(p.b)
     run_tiles(
         product_kernel,
-        *(tiling, depth, p.offsets, finish_for(p, out, row_scale, column_scale, HEADROOM.value)),
+        *(tiling, depth, p.offsets, finish_for(e, out, HEADROOM.value)),
         *(strided(a), b, strided(depth_scale), depth),
         F=codec(p.b.format),
         SWIZZLED=p.b.layout == SWIZZLED,

@@ -195,7 +195,7 @@ def call(launcher: Callable[..., Any], *arguments: Any) -> Any:
 def _with_operands(p: Product, operands: Sequence[Any]) -> Product:
     a, data, scale, global_scale, bias, offsets, a_global = operands
     b = p.b._replace(data=data, scale=scale, global_scale=global_scale)
-    return p._replace(a=a, b=b, bias=bias, offsets=offsets, a_global=a_global)
+    return p._replace(a=a, b=b, epilogue=p.epilogue._replace(bias=bias), offsets=offsets, a_global=a_global)
 
 
 def prepare(product: Callable[[Product], Tensor], p: Product) -> Repeat | None:
@@ -210,7 +210,7 @@ def prepare(product: Callable[[Product], Tensor], p: Product) -> Repeat | None:
     def launcher(a: Any, *others: Tensor | None) -> Tensor:
         return product(_with_operands(bare, (a.reshape(problem.rows, problem.depth), *others))).view(shape)
 
-    inputs = (p.a, *p.b[:3], p.bias, p.offsets, p.a_global)
+    inputs = (p.a, *p.b[:3], p.epilogue.bias, p.offsets, p.a_global)
     replay = record(partial(launcher, *inputs), inputs)
     if replay is None:
         return None

@@ -73,11 +73,12 @@ def scaled_product_kernel(
 
 def product(p: Product) -> Tensor:
     a = casts.packed_operand(p)
-    out = a.data.new_empty((len(a.data), p.columns), dtype=p.out_dtype)
+    e = p.epilogue._replace(row_scale=a.global_scale, column_scale=p.b.global_scale)
+    out = a.data.new_empty((len(a.data), p.columns), dtype=e.out_dtype)
     run_tiles(
         scaled_product_kernel,
         p.settings or settings.tiling(SCALED, p.problem()),
-        *(a.length, p.offsets, finish_for(p, out, a.global_scale, p.b.global_scale, 1.0)),
+        *(a.length, p.offsets, finish_for(e, out, 1.0)),
         *(packed_rows(a), packed_rows(p.b)),
         A=codec(a.format),
         B=codec(p.b.format),

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxtensor._backends.interface import Product
+from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.triton.elements import narrow, widen
 from mxtensor._backends.triton.launch import launch, loop_count, varying
 from mxtensor._backends.triton.settings import Tiling, device_of, slots_for
@@ -36,7 +36,7 @@ class Work(NamedTuple):
 
 @varying("row_scale_stride", "column_scale_group_stride", "column_scale_stride")
 class Finish(NamedTuple):
-    """`out = sums * (row_scale * unit) * (column_scale * unit) * alpha + beta * bias`, each part optional.
+    """An `Epilogue` and the result, as a kernel takes them. Each scale counts `unit` times.
 
     It holds no `Strided`, because Triton 3.6 loses the constants of a tuple inside a tuple.
     """
@@ -191,15 +191,15 @@ def sum_splits_kernel(
     _store_results(finish, sums, 0, rows, rows >= 0, columns, live)
 
 
-def finish_for(p: Product, out: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, unit: float) -> Finish:
+def finish_for(e: Epilogue, out: Tensor, unit: float) -> Finish:
     absent = Strided(None, 0, 0, 0)
-    rows, columns, bias = (strided(part) or absent for part in (row_scale, column_scale, p.bias))
+    rows, columns, bias = (strided(part) or absent for part in (e.row_scale, e.column_scale, e.bias))
     return Finish(
         *(out, out.stride(0)),
         *(rows.pointer, rows.row_stride),
         *(columns.pointer, columns.matrix_stride, columns.row_stride),
         *(bias.pointer, bias.row_stride, bias.column_stride),
-        *(unit, float(p.alpha), float(p.beta)),
+        *(unit, float(e.alpha), float(e.beta)),
     )
 
 
