@@ -40,11 +40,17 @@ class NoKernelError(RuntimeError):
 
 @dataclass(frozen=True)
 class Explanation:
-    """The kernel that runs, and why each other one does not."""
+    """What `explain` found. Printing it gives a line for each kernel.
+
+    Attributes:
+        kernel: The one that runs, or None if all decline.
+        declined: Why each other one does not, by name.
+        tuned: Whether `mxtensor tune` chose the kernel and its settings.
+    """
 
     kernel: str | None
     declined: dict[str, str]
-    tuned: bool = False  # Whether `mxtensor tune` chose the kernel and its settings.
+    tuned: bool = False
 
     def __str__(self) -> str:
         lines = [f"runs: {self.kernel or 'no kernel'}" + ", as `mxtensor tune` chose" * self.tuned]
@@ -92,9 +98,13 @@ def requested_backends() -> tuple[str, ...]:
 
 @contextmanager
 def use_backends(*names: str) -> Iterator[None]:
-    """Allows only the named backends, or forbids those written as "-name", in every thread.
+    """Chooses the backends that may run inside a `with` block, in every thread.
 
     Of the blocks that are open, the one entered last holds.
+
+    Args:
+        names: The only ones allowed, or with a leading "-" those forbidden, out of "cpu", "native", "vendor",
+            "triton" and "reference".
     """
     block = object()
     _requests[block] = _checked_names(names)

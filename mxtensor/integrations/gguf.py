@@ -26,7 +26,13 @@ _FORMATS = {format.name.upper(): format for format in _BLOCKS_PER_GROUP}
 
 
 def add_tensor(writer: Any, name: str, q: BlockScaledTensor) -> None:
-    """Adds a packed tensor to a `gguf.GGUFWriter`, with NVFP4's global and input scales as tensors beside it."""
+    """Adds a packed tensor to a GGUF file, with NVFP4's global and input scales as tensors beside it.
+
+    Args:
+        writer: A `gguf.GGUFWriter`.
+        name: The tensor's name in the file, such as "blk.0.ffn_up.weight".
+        q: MXFP4 or NVFP4, blocked along its last axis, whose length is a multiple of 32 or 64 respectively.
+    """
     gguf = require("gguf", "gguf")
     if not isinstance(q, BlockScaledTensor) or q.format not in _BLOCKS_PER_GROUP:
         found = q.format if isinstance(q, BlockScaledTensor) else "not packed"
@@ -55,7 +61,12 @@ def add_tensor(writer: Any, name: str, q: BlockScaledTensor) -> None:
 
 
 def read_tensors(path: str | os.PathLike[str], dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
-    """A GGUF file's tensors by name. MXFP4 and NVFP4 stay packed, and other quantized types are decoded to `dtype`."""
+    """A GGUF file's tensors by name. MXFP4 and NVFP4 stay packed.
+
+    Args:
+        path: The file.
+        dtype: That of the packed tensors, and what other quantized types are decoded to.
+    """
     gguf = require("gguf", "gguf")
     check_float(dtype, "dtype")
     try:
