@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
@@ -17,6 +18,12 @@ import mxtensor
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "api.md"
 WIDTH = 100
+# Members that the package's own layers share, and that are promised to no one.
+DETAILS = {
+    "ConvertedWeight": {"of"},
+    "Format": {"code", "largest", "padding"},
+    "Scale": {"is_coded", "is_relative", "storage"},
+}
 INTRODUCTION = """\
 # API reference
 
@@ -72,12 +79,19 @@ def _signature(name: str, function: Any) -> str:
     return "\n".join([f"{name}(", *(f"    {parameter}," for parameter in parameters), f"){arrow}"])
 
 
+def _body(cls: type) -> list[ast.stmt]:
+    """A record's includes that of its private bases."""
+    bases = [base for base in cls.__bases__ if is_dataclass(base) and base.__module__.startswith("mxtensor._")]
+    return [node for owner in (*bases, cls) for node in _definition(owner).body]
+
+
 def _class_signature(name: str, cls: type) -> str:
     """The constructor if it is written out, and otherwise the fields."""
-    body = _definition(cls).body
+    body = _body(cls)
     if any(getattr(node, "name", None) == "__init__" for node in body):
         return _signature(name, cls.__init__)
-    lines = [f"class {name}"]
+    public_bases = [base.__name__ for base in cls.__bases__ if base.__name__ in mxtensor.__all__]
+    lines = [f"class {name}({public_bases[0]})" if public_bases else f"class {name}"]
     for node in body:
         if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_") and not _is_opaque(cls):
             default = f" = {ast.unparse(node.value)}" if isinstance(node.value, ast.Constant | ast.Tuple) else ""
@@ -99,11 +113,13 @@ def _prose(value: Any) -> str:
 
 def _members(cls: type) -> Iterator[str]:
     """Those in the class's own body, less the methods of torch's that it overrides without a word."""
-    for name in (node.name for node in _definition(cls).body if isinstance(node, ast.FunctionDef)):
-        member = vars(cls)[name]
+    for name in (node.name for node in _body(cls) if isinstance(node, ast.FunctionDef)):
+        if name.startswith("_") or name in DETAILS.get(cls.__name__, ()):
+            continue
+        member = inspect.getattr_static(cls, name)
         is_property = isinstance(member, property | cached_property)
         function = (getattr(member, "fget", None) or member.func) if is_property else getattr(cls, name)
-        if name.startswith("_") or (hasattr(cls.__base__, name) and not function.__doc__):
+        if hasattr(cls.__base__, name) and not function.__doc__:
             continue
         title = f"{name}: {_annotation(_definition(function).returns)}" if is_property else _signature(name, function)
         title = " ".join(title.split()).replace("( ", "(").replace(", )", ")")

@@ -48,12 +48,24 @@ def quantize_checkpoint(
     dry_run: bool = False,
     progress: bool = False,
 ) -> CheckpointReport:
-    """Quantizes a folder, a weights file or a Hub model into the folder `target`, and reports on each weight.
+    """Quantizes a checkpoint into a new folder, and reports on each weight.
 
-    With no `format`, a packed source only changes layout. The other choices are those of `mxtensor.convert`.
-    `calibration` may also be a text file, "self", or a function of the model and its tokenizer that gives batches.
-    A file's `encoding` is detected unless given. Only calibration and `bits_per_weight` load the model, onto
-    `device`. Otherwise tensors stream, and a call that was interrupted resumes when it is made again.
+    Only `calibration` and `bits_per_weight` load the model. Otherwise tensors stream, and a call that was
+    interrupted resumes when it is made again.
+
+    Args:
+        source: A folder, a weights file or a Hub id.
+        target: The folder to write.
+        format: As for `mxtensor.convert`. Without it, a packed source only changes layout.
+        to, shard_size: As for `mxtensor.save`.
+        activations, include, exclude, method, bits_per_weight: As for `mxtensor.convert`.
+        calibration: Batches, a text file, "self" for text that the model writes, or a function of the model and
+            its tokenizer that gives batches.
+        encoding: That of the calibration file, which is otherwise detected.
+        device: Where the model is loaded, if it is.
+        overwrite: Replace the model in a target that is not empty.
+        dry_run: Check the request and report sizes, but write nothing.
+        progress: Show a progress bar.
     """
     layout = writable_layout(to)
     calibration = from_text(calibration, encoding)

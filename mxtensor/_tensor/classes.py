@@ -31,7 +31,15 @@ class MXTensor(BlockScaledTensor):
         length: int | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> BlockScaledTensor:
-        """Wraps canonical bytes. Give `length` where the last block along `axis` is short."""
+        """Wraps canonical bytes.
+
+        Args:
+            qdata, scale: The elements and their E8M0 scales, as the properties of those names give them, or as uint8.
+            format: An MX format.
+            axis: The axis that blocks run along.
+            length: The number of values along it, where the last block is short.
+            dtype: The dtype that it decodes to.
+        """
         format = format_of_class(format, MXTensor, "an MX")
         return from_parts(qdata, scale, None, format, axis, length, dtype).as_subclass(cls)
 
@@ -50,7 +58,13 @@ class NVFP4Tensor(BlockScaledTensor):
         length: int | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> BlockScaledTensor:
-        """Wraps canonical bytes. `global_scale` multiplies, and None stands for 1."""
+        """Wraps canonical bytes.
+
+        Args:
+            qdata, scale: The elements and their E4M3 scales, as the properties of those names give them, or as uint8.
+            global_scale: It multiplies, and None stands for 1.
+            axis, length, dtype: As for `MXTensor.from_parts`.
+        """
         return from_parts(qdata, scale, global_scale, NVFP4, axis, length, dtype).as_subclass(cls)
 
 

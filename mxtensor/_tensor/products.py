@@ -298,9 +298,11 @@ def _grouped_mm_function(input: Tensor, mat2: Tensor, offs: Any = None, bias: An
 
 
 def explain(x: Tensor, weight: Tensor) -> Explanation:
-    """Which kernel multiplies `x` by a packed matrix or stack of experts, and why no other does.
+    """Which kernel multiplies `x` by `weight`, and why no other does.
 
-    The product runs along the weight's blocked axis, or across it if only that matches `x`.
+    Args:
+        x: The input. The product runs along the weight's blocked axis, or across it if only that matches `x`.
+        weight: A packed matrix, or a stack of experts.
     """
     if not isinstance(weight, BlockScaledTensor) or weight.dim() not in (2, 3) or not _is_weight(weight):
         raise TypeError("explain takes an input and then a packed matrix or stack of matrices, from mxtensor.quantize")

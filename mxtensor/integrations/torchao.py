@@ -66,7 +66,7 @@ def _pack_module(module: nn.Module, config: MXTensorConfig, *, parameter_name: s
 
 
 def from_torchao(tensor: Any) -> BlockScaledTensor:
-    """The same codes and scales as torchao's `MXTensor` or `NVFP4Tensor`."""
+    """A packed tensor with the same codes and scales as `tensor`, torchao's `MXTensor` or `NVFP4Tensor`."""
     if not isinstance(tensor, (mx_tensor.MXTensor, nvfp4_tensor.NVFP4Tensor)):
         raise TypeError(f"from_torchao takes torchao's MXTensor or NVFP4Tensor, not {type(tensor).__name__}")
     two_level = isinstance(tensor, nvfp4_tensor.NVFP4Tensor)
@@ -99,7 +99,7 @@ def _unswizzled(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def to_torchao(q: BlockScaledTensor) -> Tensor:
-    """torchao's tensor with the same codes and scales. It raises for what torchao cannot hold."""
+    """torchao's tensor with the same codes and scales as `q`. It raises for what torchao cannot hold."""
     if not isinstance(q, BlockScaledTensor):
         raise TypeError(f"to_torchao takes a packed tensor from mxtensor.quantize, not {type(q).__name__}")
     if q.dim() < 2 or q.axis < q.dim() - 2 or q.shape[q.axis] % q.format.block:

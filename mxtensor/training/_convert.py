@@ -46,10 +46,14 @@ class _LocalWeight(Weight):
 def convert(
     model: nn.Module, recipe: str | Format | Recipe = "mxfp8", include: Filter = None, exclude: Filter = None
 ) -> Report:
-    """Makes the model's products with its weights follow `recipe`, in place, and reports on each weight.
+    """Makes the model's products with its weights follow `recipe`, and reports on each weight.
 
-    By default it takes linear layers and experts. `include` replaces that choice and `exclude` narrows it.
     Converting again changes the recipe of the weights that it takes, and leaves the others as they are.
+
+    Args:
+        model: Any module. It is changed in place, and keeps its parameters.
+        recipe: How each operand is quantized: a `Recipe`, or a format.
+        include, exclude: The layers to take and to leave alone, as for `mxtensor.convert`.
     """
     _check_model(model)
     report = Report(as_recipe(recipe))
@@ -75,7 +79,7 @@ def convert(
 
 
 def undo(model: nn.Module) -> list[str]:
-    """Returns every converted layer of the model to unquantized products, and lists their weights."""
+    """Returns every converted layer of `model` to unquantized products, and lists their weights."""
     _check_model(model)
     names = []
     for path, module in model.named_modules():

@@ -19,7 +19,14 @@ from mxtensor.training._recipe import Recipe, as_recipe, format_of
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
-    """`F.linear`, with the output and both gradients computed from operands quantized as `recipe` says."""
+    """`F.linear`, with the output and both gradients computed from quantized operands.
+
+    Args:
+        x: Tokens, of shape (..., in).
+        weight: An ordinary, unpacked matrix of shape (out, in).
+        bias: One value for each output. It is not quantized.
+        recipe: How each operand is quantized: a `Recipe`, or a format.
+    """
     return linear_among(x, weight, bias, as_recipe(recipe), ())
 
 
@@ -46,9 +53,13 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
-    """`F.grouped_mm`, with the output and both gradients computed from operands quantized as `recipe` says.
+    """`F.grouped_mm`, with the output and both gradients computed from quantized operands.
 
-    Groups may have any size, zero included. Tokens past the last offset give zeros, and get a zero gradient.
+    Args:
+        a, b: 2-D or 3-D, in any pairing. For experts they are (tokens, in) and (experts, in, out).
+        offs: Where each group ends; None if both operands are 3-D. Groups may have any size, zero included.
+            Tokens past the last offset give zeros, and get a zero gradient.
+        recipe: How each operand is quantized: a `Recipe`, or a format.
     """
     return grouped_among(a, b, offs, as_recipe(recipe), ())
 
