@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 
@@ -17,3 +19,9 @@ def current_stream(index: int) -> int:
 def reserved_processors() -> int:
     """torch's SM carve-out: how many processors a product leaves free, so that communication can overlap it."""
     return torch._C._get_sm_carveout_experimental() or 0
+
+
+def constant_when_compiled(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the compiler: it is run rather than traced."""
+    function._dynamo_marked_constant = True
+    return function

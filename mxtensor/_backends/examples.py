@@ -11,6 +11,7 @@ from torch import Tensor
 from mxtensor._backends import reference
 from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import BIAS_BY_ROW, OUTER_SCALES, Problem, Product
+from mxtensor._backends.training import DualCast, OuterProduct, group_alignment
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 
@@ -123,3 +124,46 @@ def _finish(problem: Problem) -> Arguments:
     if OUTER_SCALES in problem.options:
         e = e._replace(row_scale=sample(rows, 1).abs(), column_scale=sample(*stack, columns, 1).abs())
     return sample(rows, columns, dtype=problem.dtype), e, None if groups is None else sample_offsets(rows, groups)
+
+
+def _example_cast(problem: Problem, x: Tensor, format: Format) -> DualCast:
+    offsets = None if problem.groups is None else sample_offsets(len(x), problem.groups)
+    cast = DualCast(
+        *(x, offsets, None, None, None, format, problem.rule or format.default_rule),
+        *(True, True, False, False, format.block if offsets is None else group_alignment(format, problem.device)),
+    )
+    if not format.has_global_scale:
+        return cast
+    column_global = 0.01 + sample(cast.groups, 1, 1).abs() / 100
+    return cast._replace(row_global=torch.full((len(x), 1), 0.01, dtype=torch.float32), column_global=column_global)
+
+
+@example_for("dual_cast")
+def _dual_cast(problem: Problem) -> tuple[DualCast]:
+    assert problem.format is not None
+    x = sample(problem.rows, problem.depth, dtype=problem.dtype)
+    x[1:2, -1:], x[2:3, :1] = torch.nan, torch.inf
+    cast = _example_cast(problem, x.T.contiguous().T if problem.across else x, problem.format)
+    options = problem.options
+    return (
+        cast._replace(
+            row_global=None if "no rows" in options else cast.row_global,
+            column_global=None if "no columns" in options else cast.column_global,
+            seeds=torch.tensor([1, 2**31 - 2], dtype=torch.int32) if "stochastic" in options else None,
+            by_row="no rows" not in options,
+            by_column="no columns" not in options,
+            square="square" in options,
+            hadamard="hadamard" in options,
+        ),
+    )
+
+
+@example_for("outer_product")
+def _outer_product(problem: Problem) -> tuple[OuterProduct]:
+    operands = []
+    for width, format in ((problem.rows, problem.a_format), (problem.columns, problem.format)):
+        assert format is not None
+        cast = _example_cast(problem, sample(problem.depth, width), format)
+        operands.append(Packed(*reference.dual_cast(cast)[2:], cast.column_global, format, problem.depth))
+    assert cast.offsets is not None and problem.out_dtype is not None
+    return (OuterProduct(operands[0], operands[1], cast.offsets, cast.align, problem.out_dtype),)

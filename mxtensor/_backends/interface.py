@@ -9,7 +9,7 @@ contiguous along their last axis; results are contiguous.
     product(Product) -> Tensor
     finish(sums, Epilogue, offsets) -> Tensor                           a step of the vendor's product
 
-The `sums` of `finish` are contiguous, float32 or bfloat16, with a multiple of 8 columns.
+`training` has two more. The `sums` of `finish` are contiguous, float32 or bfloat16, with a multiple of 8 columns.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from mxtensor._backends.epilogue import Epilogue
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, Format
-from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
+from mxtensor._layouts import CANONICAL, LAYOUTS, SWIZZLED, Packed
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Device:
     def capability(self) -> int:
         """90 for sm_90; 0 on anything but an NVIDIA GPU."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def is_sm100_family(self) -> bool:
+        return self.capability // 10 == 10
 
     def __str__(self) -> str:
         return f"{self.type}:{self.index} ({self.arch})" if self.arch else self.type
@@ -182,7 +186,7 @@ class Accepts(NamedTuple):
 BYTE_SCALED = Accepts(
     tuple(map(Format.named, ("mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8", "nvfp4")))
 )
-EVERYTHING = Accepts(tuple(FORMATS.values()), dtypes=(*FLOAT_DTYPES, torch.float64))
+EVERYTHING = Accepts(tuple(FORMATS.values()), tuple(LAYOUTS), dtypes=(*FLOAT_DTYPES, torch.float64))
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,6 @@ _caches: list[Any] = []
 _epoch = object()
 # The names of each open `use_backends` block, in whatever thread, the newest last.
 _requests: dict[object, tuple[str, ...]] = {}
-_registered: list[Kernel] = []
 # What was found wrong with a GPU kernel on a problem, under some settings; None where it passed its check.
 _faults: dict[tuple[str, Problem, Hashable], str | None] = {}
 _slow_devices: set[Device] = set()
@@ -72,12 +71,6 @@ def forget_choices() -> None:
     _epoch = object()
     for cache in _caches:
         cache.cache_clear()
-
-
-def register(*kernels: Kernel) -> None:
-    """Adds the kernels of a layer that is imported on demand. They rank with their backends."""
-    _registered.extend(kernels)
-    forget_choices()
 
 
 def _checked_names(names: tuple[str, ...]) -> tuple[str, ...]:
@@ -124,8 +117,7 @@ def _excluded(backend: str, is_step: bool) -> bool:
 
 def all_kernels() -> list[Kernel]:
     """In order of preference."""
-    kernels = [kernel for backend in BACKENDS for kernel in import_module(f"mxtensor._backends.{backend}").KERNELS]
-    return sorted((*kernels, *_registered), key=lambda kernel: BACKENDS.index(kernel.backend))
+    return [kernel for backend in BACKENDS for kernel in import_module(f"mxtensor._backends.{backend}").KERNELS]
 
 
 def _candidates(operation: str) -> list[Kernel]:

@@ -19,7 +19,7 @@ from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Kernel, Problem, Product, Repeat
 from mxtensor._backends.selection import cached_choice, select
 from mxtensor._formats import FORMATS, MXFP8, Format
-from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
+from mxtensor._layouts import LAYOUTS, Packed
 from mxtensor._ops import library
 from mxtensor._ops.library import contiguous_rows, signature
 
@@ -35,7 +35,7 @@ RELEASED_SCHEMA = (
 BIAS = 10  # Its place among the arguments.
 # A code is a place in one of these. Exported programs store codes, so both only ever grow at the end.
 CODED_FORMATS = (None, *FORMATS)
-CODED_LAYOUTS = (CANONICAL, SWIZZLED)
+CODED_LAYOUTS = tuple(LAYOUTS)
 MOST_PLANS = 4096
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import Packed
 from mxtensor._ops import casts
+from mxtensor._ops.training import global_scale_for
 from mxtensor.training._operands import cast, matrix_maxima, multiply, multiply_columns, multiply_plainly
-from mxtensor.training._ops import global_scale_for
 from mxtensor.training._recipe import Recipe
 
 Operand = Tensor | Packed | None

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from mxtensor._compat import constant_when_compiled
 from mxtensor._tensor import BlockScaledTensor
-from mxtensor.training._ops import constant_when_compiled
 from mxtensor.training._products import autocast, grouped_among, linear_among
 from mxtensor.training._recipe import Recipe
 from mxtensor.training._sharded import is_sharded

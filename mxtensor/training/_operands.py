@@ -10,12 +10,12 @@ from torch import Tensor
 
 from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Product, describe_device
+from mxtensor._backends.training import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
+from mxtensor._compat import constant_when_compiled
 from mxtensor._formats import FORMATS, Format
 from mxtensor._layouts import Packed, round_up
 from mxtensor._ops import casts, product
-from mxtensor.training import _ops
-from mxtensor.training._kernels.interface import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
-from mxtensor.training._ops import constant_when_compiled
+from mxtensor._ops import training as ops
 from mxtensor.training._recipe import Recipe, format_of
 
 
@@ -61,18 +61,18 @@ def cast(
     offsets, hadamard = offsets if by_column else None, hadamard and by_column
     row_global = column_global = seeds = None
     if format.has_global_scale and is_weight:
-        shared = _ops.global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
+        shared = ops.global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
         shared = shared.expand(*x.shape[:-2], 1, 1)
         row_global, column_global = shared.expand(*x.shape[:-1], 1), shared.reshape(-1, 1, 1)
     elif format.has_global_scale:
         maxima = casts.row_maxima(x)
-        row_global = _ops.global_scale_for(maxima) if by_row else None
+        row_global = ops.global_scale_for(maxima) if by_row else None
         if by_column:
-            column_global = _ops.global_scale_for(_group_maxima(maxima, offsets)) * (HADAMARD_GAIN if hadamard else 1)
+            column_global = ops.global_scale_for(_group_maxima(maxima, offsets)) * (HADAMARD_GAIN if hadamard else 1)
     if is_gradient and recipe.stochastic_rounding:
         rule, seeds = "rceil", torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
     square, align = is_weight and bool(recipe.square_blocks), _alignment(format.name, x.device)
-    parts = _ops.dual_cast(
+    parts = ops.dual_cast(
         x, offsets, row_global, column_global, seeds, format.name, rule, by_row, by_column, square, hadamard, align
     )
     tokens = x.shape[-2]
@@ -103,7 +103,7 @@ def multiply_columns(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.
     """`a @ b.T`, where `offsets` group the contraction and the result is a stack."""
     if offsets is None:
         return multiply(a, b, None, dtype)
-    return _ops.outer_product(
+    return ops.outer_product(
         *(a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, offsets),
         *(a.format.name, b.format.name, a.length, _alignment(a.format.name, offsets.device), dtype),
     )
@@ -113,6 +113,6 @@ def multiply_plainly(a: Tensor, b: Tensor, offsets: Tensor | None, bias: Tensor 
     """`a @ b` without quantization, in the dtype of `a`."""
     b = b.to(a.dtype)
     if offsets is not None:
-        return _ops.plain_product(a, b, offsets)
+        return ops.plain_product(a, b, offsets)
     with torch.autocast(a.device.type, enabled=False):
         return torch.mm(a, b) if bias is None else torch.addmm(bias.to(a.dtype), a, b)

@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, fields
 
+from mxtensor._backends.training import TRAINED, TRAINING_RULES
 from mxtensor._formats import FORMATS, Format
+from mxtensor._ops.training import training_format
 from mxtensor._quantization.plan import scale_rule
 
-TRAINING_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
-TRAINING_RULES = ("floor", "rceil", "even", "ceil")
 PRODUCTS = ("output", "input_gradient", "weight_gradient")
 FOUR_BIT_MEASURES = ("square_blocks", "hadamard", "stochastic_rounding")
-
-
-def training_format(name: str | Format) -> Format:
-    format = Format.named(name)
-    if format.name not in TRAINING_FORMATS:
-        raise ValueError(
-            f"no hardware trains in {format}; choose from {', '.join(TRAINING_FORMATS)}, "
-            f"or fine-tune for it with Recipe({format.name!r}, quantization_aware=True)"
-        )
-    return format
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,7 +92,7 @@ class Recipe:
         return f"Recipe({', '.join([repr(self.format), *(f'{name}={getattr(self, name)!r}' for name in shown)])})"
 
 
-_NAMED = {name: Recipe(name) for name in TRAINING_FORMATS}
+_NAMED = {format.name: Recipe(format.name) for format in TRAINED.formats}
 
 
 def as_recipe(recipe: str | Format | Recipe) -> Recipe:

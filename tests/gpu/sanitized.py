@@ -9,9 +9,9 @@ from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_packed
 from mxtensor._backends.interface import Product
 from mxtensor._backends.native import decode, finish, matmul, mixed
+from mxtensor._backends.training import OuterProduct, grouped_room
 from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed
-from mxtensor.training._kernels.interface import OuterProduct, grouped_room
 from tests.support.native_host import on_host
 
 FLAGS = ("-O0", "-fsanitize=address,undefined", "-fsanitize-recover=address")
@@ -41,7 +41,7 @@ def exercise_expansions():
     columns = Packed(torch.zeros(8, data, dtype=torch.uint8), torch.zeros(8, scales, dtype=torch.uint8), None, MXFP4, 9)
     for ends in OFFSETS[3:5]:
         p = OuterProduct(columns, columns, torch.tensor(ends, dtype=torch.int32), 16, torch.bfloat16)
-        matmul.grouped_contraction(p.problem(), *p[:4], in_fp8=True)
+        matmul.outer_product(p, in_fp8=True)
         b = sample_packed(MXFP8, 3, 8, 32)
         matmul.FP8_KERNEL.run(Product(sample(9, 32), b, Epilogue(torch.bfloat16), p.offsets, a_format=MXFP8))
 

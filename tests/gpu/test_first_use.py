@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
-import mxtensor.training
 from mxtensor._backends import examples, first_use, reference, selection
 from mxtensor._backends.interface import EVERYTHING, Kernel, Problem
 from mxtensor._backends.native import programs

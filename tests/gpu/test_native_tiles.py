@@ -17,10 +17,10 @@ from mxtensor._backends import first_use, reference
 from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import Problem, Product, describe_device
 from mxtensor._backends.native import decode, driver, expand, matmul, mixed, programs
+from mxtensor._backends.reference import training as training_reference
+from mxtensor._backends.training import DualCast, OuterProduct
 from mxtensor._formats import FORMATS, MXFP4, MXFP8
 from mxtensor._layouts import Packed, pack_codes
-from mxtensor.training._kernels import reference as training_reference
-from mxtensor.training._kernels.interface import DualCast, OuterProduct
 from tests.support.ahead_of_time import CARDS
 from tests.support.gpu import posing_as
 from tests.support.native_host import on_host
@@ -297,7 +297,7 @@ def test_weight_gradients(engine, counts, name, in_fp8, dtype):
     operands = [varied(sum(counts) + 3, width) for width in widths]
     operands[0][-3:] = torch.nan
     p = OuterProduct(*(grouped_columns(x, offsets, FORMATS[name]) for x in operands), offsets, 16, dtype)
-    out = run(lambda p: matmul.grouped_contraction(p.problem(), *p[:4], in_fp8), p)
+    out = run(lambda p: matmul.outer_product(p, in_fp8), p)
     assert_product(out, training_reference.outer_product(p._replace(out_dtype=torch.float32)))
     assert not out[torch.tensor(counts) == 0].any()
 
@@ -306,7 +306,7 @@ def test_weight_gradients(engine, counts, name, in_fp8, dtype):
 def test_bad_offsets_reach_nothing_outside(engine, ends):
     good, bad = torch.tensor([10, 20, 30, 90], dtype=torch.int32), torch.tensor(ends, dtype=torch.int32)
     columns = grouped_columns(varied(90, 8), good, MXFP8)
-    run(lambda p: matmul.grouped_contraction(p.problem(), *p[:4], True), OuterProduct(columns, columns, bad, 16, BF16))
+    run(lambda p: matmul.outer_product(p, True), OuterProduct(columns, columns, bad, 16, BF16))
     run(matmul.FP8_KERNEL.run, Product(packed("mxfp8", 90, 32), packed("mxfp8", 4, 8, 32), Epilogue(BF16), bad))
 
 

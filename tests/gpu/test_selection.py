@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
-import mxtensor.training
 from mxtensor._backends import first_use, selection
 from mxtensor._backends.interface import BIAS_BY_ROW, Device, Problem
 from mxtensor._backends.selection import NoKernelError, explain_problem, preferred_layout

@@ -8,13 +8,12 @@ import torch
 import mxtensor as mx
 from mxtensor._backends import first_use
 from mxtensor._backends.interface import Device, Problem
-from mxtensor._backends.selection import explain_problem
+from mxtensor._backends.selection import all_kernels, explain_problem
+from mxtensor._backends.training import DualCast, OuterProduct
 from mxtensor._backends.triton import triton_version
 from mxtensor._formats import FORMATS, MXFP8
 from mxtensor._layouts import Packed
 from mxtensor.training import grouped_mm
-from mxtensor.training._kernels import gpu, reference
-from mxtensor.training._kernels.interface import DualCast, OuterProduct
 from tests.support import interpreter
 from tests.support.ahead_of_time import CARDS, compiled
 from tests.support.numerics import relative_error, varied
@@ -46,13 +45,13 @@ def step_casts(name, offsets, tokens=512):
 
 
 def launch_step(name):
-    from mxtensor.training._kernels import triton_cast, triton_outer
+    from mxtensor._backends.triton import dual_cast, outer_product
 
     offsets = ends_of([128] * 4)
     for cast in step_casts(name, offsets):
-        parts = triton_cast.dual_cast(cast)
+        parts = dual_cast.dual_cast(cast)
     columns = Packed(*parts[2:], cast.column_global, cast.format, 512)
-    triton_outer.outer_product(OuterProduct(columns, columns, offsets, 16, torch.bfloat16))
+    outer_product.outer_product(OuterProduct(columns, columns, offsets, 16, torch.bfloat16))
 
 
 @pytest.mark.parametrize("format", ["mxfp8", pytest.param("nvfp4", marks=pytest.mark.slow)])
@@ -67,16 +66,16 @@ def test_a_step_compiles_without_spills(arch, format):
 
 
 def launch_ones():
-    from mxtensor.training._kernels import triton_cast, triton_outer
+    from mxtensor._backends.triton import dual_cast, outer_product
 
     for offsets in (None, ends_of([1])):
         scales, seeds = (torch.ones(1, 1), torch.ones(1, 1, 1)), torch.ones(2, dtype=torch.int32)
         cast = DualCast(
             torch.ones(1, 1), offsets, *scales, seeds, FORMATS["nvfp4"], "even", True, True, False, True, 16
         )
-        parts = triton_cast.dual_cast(cast)
+        parts = dual_cast.dual_cast(cast)
     columns = Packed(*parts[2:], cast.column_global, cast.format, 1)
-    triton_outer.outer_product(OuterProduct(columns, columns, offsets, 16, torch.float32))
+    outer_product.outer_product(OuterProduct(columns, columns, offsets, 16, torch.float32))
 
 
 @pytest.mark.slow
@@ -88,15 +87,15 @@ def test_sizes_of_one_compile_though_triton_makes_them_constants():
 @needs_interpreter
 @pytest.mark.parametrize("ends", [[90, 10, 90, 10], [-5, 2**31 - 1, 3, 70]])
 def test_triton_stays_inside_its_tensors_whatever_the_offsets(ends, monkeypatch):
-    from mxtensor.training._kernels import triton_cast, triton_outer
+    from mxtensor._backends.triton import dual_cast, outer_product
 
     interpreter.speed_up()
     cast = step_casts("mxfp8", torch.tensor(ends, dtype=torch.int32), tokens=90)[0]
     rooms = [torch.full((len(part) + 2, part.shape[1] + 256), 7, dtype=torch.uint8) for part in cast.empty_outputs()]
     monkeypatch.setattr(DualCast, "empty_outputs", lambda cast: tuple(room[1:-1, 128:-128] for room in rooms))
-    parts = triton_cast.dual_cast(cast)
+    parts = dual_cast.dual_cast(cast)
     columns = Packed(*parts[2:], None, MXFP8, 90)
-    triton_outer.outer_product(OuterProduct(columns, columns, cast.offsets, 16, torch.float32))
+    outer_product.outer_product(OuterProduct(columns, columns, cast.offsets, 16, torch.float32))
     for part, room in zip(parts, rooms, strict=True):
         assert (part != 7).any()
         part.fill_(7)
@@ -112,10 +111,8 @@ def test_the_first_use_examples_pass_and_can_fail(operation, format):
     format = FORMATS[format]
     problem = Problem(operation, Device("cpu"), format, torch.bfloat16, 45, 70, columns=24, groups=3)
     problem = replace(problem, out_dtype=torch.bfloat16, a_format=format)
-    kernel, oracle = (
-        next(each for each in kernels if each.name == f"{backend}.{operation}")
-        for kernels, backend in ((gpu.KERNELS, "triton"), (reference.KERNELS, "reference"))
-    )
+    kernels = {kernel.name: kernel for kernel in all_kernels()}
+    kernel, oracle = (kernels[f"{backend}.{operation}"] for backend in ("triton", "reference"))
     kinds = [{}, {"options": ("no rows", "stochastic", "hadamard")}, {"across": True}]
     for kind in kinds if operation == "dual_cast" else kinds[:1]:
         assert first_use.find_fault(kernel, oracle, replace(problem, **kind)) is None

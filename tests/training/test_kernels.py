@@ -9,14 +9,16 @@ from hypothesis import strategies as st
 
 import mxtensor as mx
 from mxtensor._backends import reference as core_reference
+from mxtensor._backends.reference import training as reference
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import Packed
-from mxtensor.training import Recipe, _operands, _ops
-from mxtensor.training._kernels import reference
-from mxtensor.training._recipe import TRAINING_FORMATS
+from mxtensor._ops import training as ops
+from mxtensor.training import Recipe, _operands
 from tests.support.numerics import DTYPES, RULES, assert_equal, assert_product, varied
 from tests.support.patterns import every_pattern
 from tests.training.support import ends_of
+
+TRAINING_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
 
 
 def cast_arguments(x, format, rule=None, offsets=None, seeded=False, square=False, hadamard=False, align=16):
@@ -36,13 +38,13 @@ def on(device, arguments):
 
 def reference_cast(arguments):
     with mx.use_backends("reference"):
-        return _ops.dual_cast(*arguments)
+        return ops.dual_cast(*arguments)
 
 
 def assert_reference_bytes(backend, arguments):
     expected = reference_cast(arguments)
     with backend.active():
-        actual = _ops.dual_cast(*on(backend.device, arguments))
+        actual = ops.dual_cast(*on(backend.device, arguments))
     for ours, theirs in zip(actual, expected, strict=True):
         assert_equal(ours, theirs)
 
@@ -113,7 +115,7 @@ def test_one_output_alone_has_the_same_bytes(backend, by_row):
     both = reference_cast(arguments)
     arguments[7:9] = by_row, not by_row
     with backend.active():
-        parts = _ops.dual_cast(*on(backend.device, arguments))
+        parts = ops.dual_cast(*on(backend.device, arguments))
     for index, part in enumerate(parts):
         assert_equal(part, both[index] if (index < 2) == by_row else both[index][:0])
 
@@ -188,7 +190,7 @@ def test_outer_product_matches_float64(backend, formats, align, dtype):
         groups = zip(pairwise([0, *offsets.tolist()]), scales, strict=True)
         values.append([mx.quantize(x[i:j], format, 0, None, scale).dequantize().double() for (i, j), scale in groups])
     with backend.active():
-        out = _ops.outer_product(*on(backend.device, [*arguments, offsets]), *formats, tokens, align, dtype)
+        out = ops.outer_product(*on(backend.device, [*arguments, offsets]), *formats, tokens, align, dtype)
     assert out.dtype == dtype
     for actual, a, b in zip(out, *values, strict=True):
         assert_product(actual, a.T @ b)
@@ -201,7 +203,7 @@ def test_a_nan_in_one_group_stays_out_of_the_group_that_shares_its_block(backend
     columns = [*reference_cast(cast_arguments(x, "mxfp8", offsets=offsets))[2:], None]
     with backend.active():
         arguments = on(backend.device, [*columns, *columns, offsets])
-        out = _ops.outer_product(*arguments, "mxfp8", "mxfp8", 40, 16, torch.float32).cpu()
+        out = ops.outer_product(*arguments, "mxfp8", "mxfp8", 40, 16, torch.float32).cpu()
     expected = torch.zeros(2, 20, 20, dtype=torch.bool)
     expected[1, 3, :] = expected[1, :, 3] = True
     assert_equal(out.isnan(), expected)
@@ -210,20 +212,20 @@ def test_a_nan_in_one_group_stays_out_of_the_group_that_shares_its_block(backend
 def test_operators_keep_torch_library_rules():
     offsets = ends_of([20, 0, 25])
     arguments = cast_arguments(varied(50, 40), "nvfp4", offsets=offsets, seeded=True, hadamard=True)
-    columns = [*_ops.dual_cast(*arguments)[2:], arguments[3]]
+    columns = [*ops.dual_cast(*arguments)[2:], arguments[3]]
     checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(_ops.dual_cast, arguments, test_utils=checks)
+    torch.library.opcheck(ops.dual_cast, arguments, test_utils=checks)
     outer = [*columns, *columns, offsets, "nvfp4", "nvfp4", 50, 16, torch.float32]
-    torch.library.opcheck(_ops.outer_product, outer, test_utils=checks)
-    torch.library.opcheck(_ops.plain_product, [varied(50, 8), varied(3, 8, 5), offsets], test_utils=checks)
+    torch.library.opcheck(ops.outer_product, outer, test_utils=checks)
+    torch.library.opcheck(ops.plain_product, [varied(50, 8), varied(3, 8, 5), offsets], test_utils=checks)
 
 
 def test_operators_refuse_parts_of_the_wrong_size():
     offsets = ends_of([20, 30])
     columns = [*reference_cast(cast_arguments(varied(50, 8), "mxfp8", offsets=offsets))[2:], None]
     with pytest.raises(ValueError, match="columns must be"):
-        _ops.outer_product(*columns, *columns, offsets, "mxfp8", "mxfp8", 500, 16, torch.float32)
+        ops.outer_product(*columns, *columns, offsets, "mxfp8", "mxfp8", 500, 16, torch.float32)
     with pytest.raises(ValueError, match="past the 50"):
-        _ops.outer_product(*columns, *columns, offsets + 1, "mxfp8", "mxfp8", 50, 16, torch.float32)
+        ops.outer_product(*columns, *columns, offsets + 1, "mxfp8", "mxfp8", 50, 16, torch.float32)
     with pytest.raises(ValueError, match="global scale"):
-        _ops.dual_cast(varied(4, 4), None, None, None, None, "nvfp4", "even", True, True, False, False, 16)
+        ops.dual_cast(varied(4, 4), None, None, None, None, "nvfp4", "even", True, True, False, False, 16)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
+from mxtensor._backends.training import HADAMARD_SIGNS
 from mxtensor.training import Recipe, grouped_mm, linear
-from mxtensor.training._kernels.interface import HADAMARD_SIGNS
 from mxtensor.training._recipe import PRODUCTS
 from tests.support.numerics import DTYPES, assert_equal, assert_product, exact, relative_error, varied
 from tests.support.spies import OperatorCalls

@@ -14,8 +14,7 @@ from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.interface import DESCRIPTIONS, Product
 from mxtensor._backends.native import driver, programs
 from mxtensor._formats import FORMATS
-from mxtensor._ops import casts, product
-from mxtensor.training import _ops as training
+from mxtensor._ops import casts, product, training
 from tests.support.ahead_of_time import CARDS, binary_of, uninterpreted
 from tests.support.gpu import no_fallback
 from tests.triton_kernels.test_compilation import empty, empty_packed

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from mxtensor._backends.training import DualCast
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import CANONICAL
-from mxtensor.training._kernels.interface import DualCast
 from tests.backends.test_casts import (  # noqa: F401
     test_every_pattern_under_every_scale,
     test_nvfp4_divides_exactly_beside_every_tie,
@@ -38,7 +38,7 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def launch_cast(source, name):
-    from mxtensor.training._kernels import triton_cast
+    from mxtensor._backends.triton import dual_cast
 
     format = FORMATS[name]
     if source in ("rows", "columns"):
@@ -48,7 +48,7 @@ def launch_cast(source, name):
     else:
         x = empty(8, 4096, 4096) if source == "stack" else empty(4096, 4096)
         offsets = empty(8, dtype=torch.int32) if source == "groups" else None
-        triton_cast.dual_cast(DualCast(x, offsets, None, None, None, format, "rceil", True, True, False, False, 16))
+        dual_cast.dual_cast(DualCast(x, offsets, None, None, None, format, "rceil", True, True, False, False, 16))
 
 
 def instructions_per_value(kernel):

@@ -70,8 +70,8 @@ def test_products_leave_pending_registers_alone(case):
 
 
 def run_outer_product():
-    from mxtensor.training._kernels.interface import OuterProduct
-    from mxtensor.training._kernels.triton_outer import outer_product
+    from mxtensor._backends.training import OuterProduct
+    from mxtensor._backends.triton.outer_product import outer_product
 
     columns = empty_packed("mxfp8", 4096, 4096 + 8 * MXFP8.block)._replace(length=4096)
     outer_product(OuterProduct(columns, columns, empty(8, dtype=torch.int32), MXFP8.block, torch.bfloat16))

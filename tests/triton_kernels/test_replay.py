@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import mxtensor as mx
-import mxtensor.training
 from mxtensor._backends import examples, selection
 from mxtensor._backends.interface import Problem
 from mxtensor._formats import MXFP4, MXFP8, NVFP4

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-import mxtensor.training  # noqa: F401
 from mxtensor._backends import examples, first_use, selection
 from mxtensor._backends.interface import Device, Problem
 from mxtensor._backends.triton import support

@@ -7,9 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from mxtensor._backends.cpu import core
+from mxtensor._backends.cpu import core, training
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
 from mxtensor._backends.interface import BYTE_SCALED, Kernel, Problem, Product, Repeat
+from mxtensor._backends.training import TRAINED
 from mxtensor._formats import Format
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
 
@@ -120,4 +121,6 @@ KERNELS = (
     Kernel("cpu.dequantize", "dequantize", BYTE_SCALED, declines, dequantize),
     Kernel("cpu.row_maxima", "row_maxima", BYTE_SCALED, declines, row_maxima),
     Kernel("cpu.product", "product", BYTE_SCALED, declines, product, takes_any_rank=True, prepare=prepare_product),
+    Kernel("cpu.dual_cast", "dual_cast", TRAINED, declines, training.dual_cast),
+    Kernel("cpu.outer_product", "outer_product", TRAINED, declines, training.outer_product),
 )

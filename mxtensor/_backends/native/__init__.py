@@ -8,5 +8,6 @@ KERNELS = (
     matmul.FP8_KERNEL,
     mixed.KERNEL,
     matmul.EXACT_KERNEL,
+    *matmul.OUTER_KERNELS,
     Kernel("native.finish", "finish", BYTE_SCALED, finish.declines, finish.finish),
 )

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import BIAS_BY_ROW, Accepts, Device, Problem, Product, Repeat
+from mxtensor._backends.interface import BIAS_BY_ROW, Accepts, Device, Kernel, Problem, Product, Repeat
 from mxtensor._backends.native import driver, expand, prepared, programs
 from mxtensor._backends.native.arguments import (
     CANONICAL_DECODED,
@@ -30,6 +30,7 @@ from mxtensor._backends.native.arguments import (
 )
 from mxtensor._backends.native.driver import Boxes, Geometry
 from mxtensor._backends.native.mixed import tile_count
+from mxtensor._backends.training import OuterProduct
 from mxtensor._formats import MXFP4, MXFP8
 from mxtensor._layouts import CANONICAL, Packed, divide_up, round_up
 
@@ -222,18 +223,21 @@ def prepare(p: Product, problem: Problem, in_fp8: bool) -> Repeat:
     return repeat
 
 
-def grouped_contraction(problem: Problem, a: Packed, b: Packed, offsets: Tensor, align: int, in_fp8: bool) -> Tensor:
-    """`a[:, group] @ b[:, group].T` for each group of training's packed columns."""
-    left, right = (partial(expand.of_packed, columns, offsets=offsets, align=align) for columns in (a, b))
-    shape = len(offsets), problem.rows, problem.columns
-    assert problem.out_dtype is not None
-    multiply = _prepare(
-        Plan(problem, engine_of(problem.device)), (left, right), shape, in_fp8, Epilogue(problem.out_dtype)
-    )
-    return multiply(a[:3], b[:3], None, offsets)
+def outer_product(p: OuterProduct, in_fp8: bool) -> Tensor:
+    problem = p.problem()
+    left, right = (partial(expand.of_packed, columns, offsets=p.offsets, align=p.align) for columns in (p.a, p.b))
+    shape = len(p.offsets), problem.rows, problem.columns
+    multiply = _prepare(Plan(problem, engine_of(problem.device)), (left, right), shape, in_fp8, Epilogue(p.out_dtype))
+    return multiply(p.a[:3], p.b[:3], None, p.offsets)
 
 
 FP8_KERNEL = prepared.kernel("native.fp8_product", FITS_E4M3, fp8_declines, partial(prepare, in_fp8=True))
 EXACT_KERNEL = prepared.kernel(
     "native.expanded_product", CANONICAL_DECODED, exact_declines, partial(prepare, in_fp8=False)
+)
+OUTER_KERNELS = (
+    Kernel("native.fp8_outer_product", "outer_product", FITS_E4M3, fp8_declines, partial(outer_product, in_fp8=True)),
+    Kernel(
+        "native.outer_product", "outer_product", CANONICAL_DECODED, exact_declines, partial(outer_product, in_fp8=False)
+    ),
 )

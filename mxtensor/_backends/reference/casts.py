@@ -1,16 +1,11 @@
-"""The numerics, defined in plain PyTorch. It runs on any device, and every other backend is held to it."""
+"""Packing and decoding."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends.epilogue import finish
-from mxtensor._backends.interface import EVERYTHING, Kernel, Product
 from mxtensor._formats import (
     E2M1,
     E4M3,
@@ -24,8 +19,6 @@ from mxtensor._formats import (
     top_exponent_field,
 )
 from mxtensor._layouts import CANONICAL, LAYOUTS, TILES, Packed, block_count, pack_codes, unpack_codes
-
-PANEL_VALUES = 1 << 22  # A product decodes at most about this many weights at a time.
 
 
 def decode(codes: Tensor, values: tuple[float, ...]) -> Tensor:
@@ -199,40 +192,3 @@ def quantize_activations(x: Tensor, format: Format, static: Tensor | None = None
     # As a stack of one-row matrices, whose tiles are then one row high.
     data, scale = quantize(x[:, None], format, format.default_rule, None if static is None else static[:, None])
     return Packed(data[:, 0], scale[:, 0], static, format, x.shape[-1])
-
-
-def _left_operand(p: Product) -> Tensor:
-    a = p.a
-    if isinstance(a, Tensor) and p.a_format is not None:
-        a = quantize_activations(a.float() if a.dtype == torch.float64 else a, p.a_format, p.a_global)
-    return dequantize(a, torch.float32) if isinstance(a, Packed) else a
-
-
-def _panels(b: Packed, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    step = max(PANEL_VALUES // max(b.length, 1), 1)
-    for start in range(0, b.data.shape[0], step):
-        rows = slice(start, start + step)
-        yield rows, dequantize(b.take(rows), dtype)
-
-
-def product(p: Product) -> Tensor:
-    precision = torch.promote_types(p.epilogue.out_dtype, torch.float32)
-    a, b = _left_operand(p).to(precision), p.b.canonical()
-    sums = a.new_zeros(len(a), p.columns)
-    ends = [len(a)] if p.offsets is None else p.offsets.clamp(0, len(a)).tolist()
-    with torch.autocast(a.device.type, enabled=False):
-        for group, (begin, end) in enumerate(pairwise([0, *ends])):
-            if begin >= end:
-                continue
-            for rows, panel in _panels(b if p.offsets is None else b.take(group), precision):
-                if p.across:
-                    sums[begin:end] += a[begin:end, rows] @ panel
-                else:
-                    sums[begin:end, rows] = a[begin:end] @ panel.T
-    return finish(sums, p.epilogue)
-
-
-KERNELS = tuple(
-    Kernel(f"reference.{run.__name__}", run.__name__, EVERYTHING, lambda problem: None, run)
-    for run in (quantize, dequantize, row_maxima, product, finish)
-)

@@ -9,11 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends import reference
-from mxtensor._backends.interface import EVERYTHING, Kernel
-from mxtensor._formats import Element, Format
-from mxtensor._layouts import Packed, block_count, pack_codes, round_up, row_bytes
-from mxtensor.training._kernels.interface import (
+from mxtensor._backends.reference import casts
+from mxtensor._backends.training import (
     HADAMARD_GAIN,
     HADAMARD_SIGNS,
     HADAMARD_SIZE,
@@ -21,6 +18,8 @@ from mxtensor.training._kernels.interface import (
     OuterProduct,
     Parts,
 )
+from mxtensor._formats import Element, Format
+from mxtensor._layouts import Packed, block_count, pack_codes, round_up, row_bytes
 
 WORD = 0xFFFFFFFF
 
@@ -70,10 +69,10 @@ def _pack(
         maxima = squares.amax(1).repeat_interleave(block, 0)[: len(maxima)]
     finite = maxima.isfinite()
     blocks, maxima = torch.where(finite[..., None], blocks, 0.0), torch.where(finite, maxima, 0.0)
-    scale = reference.scale_codes(maxima, format, cast.rule, global_scale, dtype)
-    scaled = (blocks / reference.steps_of(scale, format, global_scale)[..., None]).flatten(-2)
+    scale = casts.scale_codes(maxima, format, cast.rule, global_scale, dtype)
+    scaled = (blocks / casts.steps_of(scale, format, global_scale)[..., None]).flatten(-2)
     if noise is None:
-        codes = reference.encode(scaled, format.element)
+        codes = casts.encode(scaled, format.element)
     else:
         codes = encode_stochastically(scaled, format.element, noise)
     return pack_codes(codes, format.element.bits), torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
@@ -131,7 +130,7 @@ def group_values(columns: Packed, offsets: Tensor, align: int) -> dict[int, Tens
         data = columns.data[:, codes.start : codes.start + row_bytes(format, len(tokens))]
         global_scale = None if columns.global_scale is None else columns.global_scale[group]
         packed = Packed(data, columns.scale[:, scales], global_scale, format, round_up(len(tokens), HADAMARD_SIZE))
-        values[group] = reference.dequantize(packed, torch.float32)
+        values[group] = casts.dequantize(packed, torch.float32)
     return values
 
 
@@ -142,9 +141,3 @@ def outer_product(p: OuterProduct) -> Tensor:
         for group in left:
             out[group] = left[group] @ right[group].T
     return out
-
-
-KERNELS = tuple(
-    Kernel(f"reference.{run.__name__}", run.__name__, EVERYTHING, lambda problem: None, run)
-    for run in (dual_cast, outer_product)
-)

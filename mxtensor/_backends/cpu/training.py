@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mxtensor._backends.cpu import core, declines
+from mxtensor._backends.cpu import core
 from mxtensor._backends.cpu.core import RULE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import BYTE_SCALED, Kernel
+from mxtensor._backends.training import DualCast, OuterProduct, Parts
 from mxtensor._layouts import Packed
-from mxtensor.training._kernels.interface import DualCast, OuterProduct, Parts
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -49,9 +48,3 @@ def outer_product(p: OuterProduct) -> Tensor:
         )
         core.loaded().call("mx_outer_product", arguments)
     return out
-
-
-KERNELS = (
-    Kernel("cpu.dual_cast", "dual_cast", BYTE_SCALED, declines, dual_cast),
-    Kernel("cpu.outer_product", "outer_product", BYTE_SCALED, declines, outer_product),
-)

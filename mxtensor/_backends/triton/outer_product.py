@@ -11,9 +11,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxtensor._backends.training import OuterProduct
 from mxtensor._backends.triton import settings
 from mxtensor._backends.triton.decoding import dot
 from mxtensor._backends.triton.elements import codec, decode, decode_scale, narrow
+from mxtensor._backends.triton.groups import (
+    Groups,
+    band_count,
+    describe_groups,
+    entry,
+    group_extents,
+    locate_band,
+    steps_before,
+)
 from mxtensor._backends.triton.launch import INTERPRETED, launch
 from mxtensor._backends.triton.tiles import (
     LooseRows,
@@ -27,16 +37,6 @@ from mxtensor._backends.triton.tiles import (
     strided,
 )
 from mxtensor._layouts import Packed, divide_up, round_up
-from mxtensor.training._kernels.interface import OuterProduct
-from mxtensor.training._kernels.triton_groups import (
-    Groups,
-    band_count,
-    describe_groups,
-    entry,
-    group_extents,
-    locate_band,
-    steps_before,
-)
 
 
 @triton.jit(do_not_specialize=["bands"])

@@ -1,8 +1,7 @@
-"""Training's operators. `_kernels.interface` gives the meaning of the first two."""
+"""Training's operators, registered when `mxtensor.training` is imported. `_backends.training` gives their meaning."""
 
 from __future__ import annotations
 
-import math
 from itertools import pairwise
 from typing import Any
 
@@ -10,21 +9,31 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends import reference
-from mxtensor._backends.interface import Problem, describe_device, is_strided
 from mxtensor._backends.selection import select
+from mxtensor._backends.training import (
+    HADAMARD_SIZE,
+    TRAINED,
+    TRAINING_RULES,
+    DualCast,
+    OuterProduct,
+    Parts,
+    grouped_room,
+)
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 from mxtensor._ops import library
 from mxtensor._ops.library import check_part, contiguous_rows, signature
 from mxtensor._ops.product import check_offsets, check_offsets_shape
-from mxtensor.training._kernels.interface import HADAMARD_SIZE, DualCast, OuterProduct, Parts, grouped_room
-from mxtensor.training._recipe import TRAINING_RULES, training_format
 
 
-def constant_when_compiled(function: Any) -> Any:
-    """`torch.compiler.assume_constant_result`, without importing the compiler: it is run rather than traced."""
-    function._dynamo_marked_constant = True
-    return function
+def training_format(name: str | Format) -> Format:
+    format = Format.named(name)
+    if format not in TRAINED.formats:
+        raise ValueError(
+            f"no hardware trains in {format}; choose from {', '.join(map(str, TRAINED.formats))}, "
+            f"or fine-tune for it with Recipe({format.name!r}, quantization_aware=True)"
+        )
+    return format
 
 
 def _check_grouping(offsets: Tensor, format: Format, align: int) -> None:
@@ -63,15 +72,9 @@ def _checked_cast(*arguments: Any) -> DualCast:
 
 def _dual_cast(*arguments: Any) -> Parts:
     cast = _checked_cast(*arguments)
-    x, groups = cast.x, None
     if cast.offsets is not None:
-        check_offsets(cast.offsets, x.shape[0])
-        groups = cast.groups
-    sizes = math.prod(x.shape[:-1]), x.shape[-1]
-    device = describe_device(x.device)
-    kind = {"rule": cast.rule, "groups": groups, "across": is_strided(x), "options": cast.options}
-    problem = Problem("dual_cast", device, cast.format, x.dtype, *sizes, **kind)  # type: ignore[arg-type]
-    return select(problem).run(cast)
+        check_offsets(cast.offsets, cast.x.shape[0])
+    return select(cast.problem()).run(cast)
 
 
 def _checked_outer(*arguments: Any) -> OuterProduct:

@@ -6,9 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from mxtensor._backends.training import HADAMARD_SIGNS, DualCast, Parts
 from mxtensor._backends.triton import settings
 from mxtensor._backends.triton.blocks import allows_ptx, quantize_blocks, scale_rule, works_in_pairs
 from mxtensor._backends.triton.elements import codec, widen
+from mxtensor._backends.triton.groups import Groups, band_count, describe_groups, locate_band
 from mxtensor._backends.triton.launch import launch
 from mxtensor._backends.triton.tiles import (
     LooseRows,
@@ -26,8 +28,6 @@ from mxtensor._backends.triton.tiles import (
     word_addresses,
 )
 from mxtensor._layouts import Packed, divide_up
-from mxtensor.training._kernels.interface import HADAMARD_SIGNS, DualCast, Parts
-from mxtensor.training._kernels.triton_groups import Groups, band_count, describe_groups, locate_band
 
 SIGNS = tl.constexpr(HADAMARD_SIGNS)
 

@@ -11,16 +11,18 @@ offsets, so that nobody has to read them, and what is left over holds zeros.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Device, Problem, describe_device
-from mxtensor._backends.vendor.operands import is_sm100_family
-from mxtensor._formats import Format
+from mxtensor._backends.interface import Accepts, Device, Problem, describe_device, is_strided
+from mxtensor._formats import MXFP4, MXFP8, MXFP8_E5M2, NVFP4, Format
 from mxtensor._layouts import Packed, empty_parts
 
+TRAINED = Accepts((MXFP8, MXFP8_E5M2, MXFP4, NVFP4))
+TRAINING_RULES = ("floor", "rceil", "even", "ceil")
 HADAMARD_SIZE = 16
 HADAMARD_SIGNS = 0x9D38  # Bit i negates input i. One vector serves all layers, as in NVIDIA's recipe.
 HADAMARD_GAIN = 4  # The most by which the orthonormal transform can raise the largest magnitude.
@@ -30,7 +32,7 @@ Parts = tuple[Tensor, Tensor, Tensor, Tensor]
 
 def group_alignment(format: Format, device: Device) -> int:
     """Half a block wastes less memory, but the vendor's grouped kernel needs whole ones."""
-    return format.block if is_sm100_family(device) else HADAMARD_SIZE
+    return format.block if device.is_sm100_family else HADAMARD_SIZE
 
 
 def grouped_room(format: Format, tokens: int, groups: int, align: int) -> tuple[int, int]:
@@ -44,8 +46,8 @@ class DualCast(NamedTuple):
 
     x: Tensor
     offsets: Tensor | None
-    row_global: Tensor | None  # NVFP4: float32 (..., rows, 1).
-    column_global: Tensor | None  # NVFP4: float32 (groups, 1, 1), with one group for a plain matrix.
+    row_global: Tensor | None  # The outer scales, if the format has them: float32 (..., rows, 1).
+    column_global: Tensor | None  # float32 (groups, 1, 1), with one group for a plain matrix.
     seeds: Tensor | None  # int32 (2,), for rows and for columns. Without them, values round to nearest.
     format: Format
     rule: str
@@ -61,9 +63,8 @@ class DualCast(NamedTuple):
             return self.offsets.shape[0]
         return self.x.shape[0] if self.x.dim() == 3 else 1
 
-    @property
-    def options(self) -> tuple[str, ...]:
-        """For its `Problem`."""
+    def problem(self) -> Problem:
+        x = self.x
         chosen = {
             "no rows": not self.by_row,
             "no columns": not self.by_column,
@@ -71,7 +72,13 @@ class DualCast(NamedTuple):
             "square": self.square,
             "hadamard": self.hadamard,
         }
-        return tuple(name for name, is_on in chosen.items() if is_on)
+        return Problem(
+            *("dual_cast", describe_device(x.device), self.format, x.dtype, math.prod(x.shape[:-1]), x.shape[-1]),
+            rule=self.rule,
+            groups=None if self.offsets is None else self.groups,
+            across=is_strided(x),
+            options=tuple(name for name, is_on in chosen.items() if is_on),
+        )
 
     def empty_outputs(self) -> Parts:
         """An output that is not wanted has no rows."""
