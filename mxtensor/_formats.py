@@ -206,6 +206,10 @@ FP8_FORMATS = (FP8, FP8_TENSOR, FP8_BLOCK)
 FORMATS = {f.name: f for f in (*MX_FORMATS, NVFP4, *FP8_FORMATS)}
 
 
+def takes_static_scale(activations: Format | None) -> bool:
+    return activations is not None and activations.has_outer_scale
+
+
 def resolve_rule(format: Format, rule: str | None) -> str:
     if rule is None:
         return format.default_rule

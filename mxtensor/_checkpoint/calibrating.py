@@ -16,8 +16,8 @@ from mxtensor._checkpoint.files.tokenizer import load_tokenizer
 from mxtensor._checkpoint.loading import load_model
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
+from mxtensor._formats import takes_static_scale
 from mxtensor._model.naming import ModelMap
-from mxtensor._quantization.calibration.input_scales import takes_static_scale
 from mxtensor._quantization.calibration.text import calibration_batches
 from mxtensor._quantization.convert import carry_out
 from mxtensor._quantization.plan import Plan

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._formats import FLOAT_DTYPES, Format
-from mxtensor._layouts import CANONICAL, block_count, row_bytes
+from mxtensor._layouts import CANONICAL, block_count, round_up, row_bytes
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts, Spec
 
@@ -64,8 +64,9 @@ class Form(NamedTuple):
         return f"{weights} x {self.activations}" if self.activations else weights
 
     def pieces(self) -> list[slice]:
-        """Runs of the first dimension."""
-        step = max(PIECE_VALUES * self.shape[0] // max(self.values, 1), 1)
+        """Runs of the first dimension, which cut no tile."""
+        tile = self.format.block_rows if self.format and len(self.shape) == 2 else 1
+        step = round_up(max(PIECE_VALUES * self.shape[0] // max(self.values, 1), 1), tile)
         return [slice(start, start + step) for start in range(0, self.shape[0], step)]
 
     def transposed(self) -> Form:
@@ -83,10 +84,10 @@ class Form(NamedTuple):
     def parts(self) -> dict[str, Form]:
         """The canonical parts of a packed tensor of this form, by their names in `Parts`."""
         assert self.format is not None
-        per_row = {"global_scale": self.format.has_global_scale, "input_scale": self.static_input}
+        per_row = {"global_scale": self.format.has_outer_scale, "input_scale": self.static_input}
         return {
             "data": Form((*self.rows, row_bytes(self.format, self.length)), torch.uint8),
-            "scale": Form((*self.rows, block_count(self.format, self.length)), torch.uint8),
+            "scale": Form((*self.rows, block_count(self.format, self.length)), self.format.scale.storage),
             **{role: Form((*self.rows, 1), torch.float32) for role, present in per_row.items() if present},
         }
 
@@ -128,22 +129,16 @@ def with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def check_finite(name: str, q: BlockScaledTensor) -> None:
-    element, nan = q.format.element, q.format.scale.nan_code
+    element = q.format.element
     if q.numel() == 0:
         return
-    if (q._scale & nan).max() == nan or (
-        element.dtype.is_floating_point and _has_code_above(q._data, element.max_code)
-    ):
+    if not q._is_finite() or (element.dtype.is_floating_point and _has_code_above(q._data, element.max_code)):
         raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
 
 
 def _has_code_above(codes: Tensor, magnitude: int) -> bool:
     """Of either sign, without a copy."""
     return bool(codes.view(torch.int8).max() > magnitude or codes.max() > 0x80 | magnitude)
-
-
-def takes_static_scale(activations: Format | None) -> bool:
-    return activations is not None and activations.has_global_scale
 
 
 def name_of(format: Format | None) -> str | None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form, check_finite
+from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._layouts import Packed
@@ -28,21 +29,39 @@ class Quantization:
     """Applies the plan for a checkpoint's model to its entries. `errors` fills as the new ones are read."""
 
     def __init__(self, entries: Mapping[str, Entry], names: ModelMap, request: Request, layout: Layout) -> None:
-        self.sources, self.entries = entries, dict(entries)
         self.names, self.request, self._layout = names, request, layout
+        self.plan = Plan([], {}) if request.format is None else plan(names.model, request)
+        self._planned = {use.name: job for job in self.plan.jobs for use in job.weight.uses}
+        self._was_packed = any(entry.form.format for entry in entries.values())
+        self.sources = entries if self._was_packed else self._with_whole_tiles(entries)
+        self.entries = dict(self.sources)
         self.jobs: dict[str, Job] = {}  # Of the entries that are rounded.
         self.skipped: dict[str, str] = {}
         self.errors: dict[str, float] = {}
-        self._was_packed = any(entry.form.format for entry in entries.values())
-        self.plan = Plan([], {}) if request.format is None else plan(names.model, request)
-        planned = {use.name: job for job in self.plan.jobs for use in job.weight.uses}
-        matrices = [name for name, entry in entries.items() if len(entry.form.shape) >= 2]
+        matrices = [name for name, entry in self.sources.items() if len(entry.form.shape) >= 2]
         for name in matrices:
-            place = names.place(name)
-            self._decide(name, planned.get(place.name) if place else None)
+            self._decide(name, self._job(name))
         self._packer = Packer({name: self._source(name) for name in matrices}, self.jobs)
         for name in self._packer.neighbours:
             self.entries[name] = replace(self.entries[name], read=partial(self._packer.rescaled, name))
+
+    def _job(self, name: str) -> Job | None:
+        place = self.names.place(name)
+        return place and self._planned.get(place.name)
+
+    def _with_whole_tiles(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+        """Joins experts into the model's stack, where one of its tiles would lie across two stored layers."""
+
+        def splits_a_tile(name: str, form: Form) -> bool:
+            job, place = self._job(name), self.names.place(name)
+            if job is None or place is None or place.slab is None or place.slab.parts == 1:
+                return False
+            return (1 if place.slab.interleaved else form.shape[0]) % job.format.block_rows > 0
+
+        split = {name: entry for name, entry in entries.items() if splits_a_tile(name, entry.form)}
+        return {name: entry for name, entry in entries.items() if name not in split} | join_experts(
+            split, self.names, []
+        )
 
     def _decide(self, name: str, job: Job | None) -> None:
         entry = self.sources[name]

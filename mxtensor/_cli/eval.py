@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -29,7 +28,7 @@ from mxtensor._formats import MXFP4, MXFP8, NVFP4
 from mxtensor._quantization.calibration.calibrate import uses_data
 from mxtensor._quantization.calibration.reading import check_readable
 from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
-from mxtensor._quantization.plan import METHODS, default_method
+from mxtensor._quantization.plan import METHODS
 from mxtensor._quantization.report import format_bytes, format_table, model_bytes
 from mxtensor._tensor import BlockScaledTensor
 
@@ -134,7 +133,7 @@ def _measure_formats(model: Any, baseline: Baseline, batches: Any, options: argp
     only_checkpoints = options.checkpoint and not (options.method or options.calibration or options.activations or bits)
     defaults = [format for format in DEFAULT_FORMATS if not only_checkpoints and (bits is None or format != MXFP8)]
     for format, method in dict.fromkeys(product(options.format or defaults, options.method or [None])):
-        method = method or ("gptq" if batches else default_method(format))
+        method = method or ("gptq" if batches else format.default_method)
         data = batches if _needs_data(method, options) else None
         name = f"{format}{f' x {options.activations}' if options.activations else ''} {method}"
         with restoring_weights(model):
@@ -150,7 +149,8 @@ def _measure_formats(model: Any, baseline: Baseline, batches: Any, options: argp
 def _publish(results: list[Result], sizes: dict[str, int], options: argparse.Namespace) -> None:
     rows = [{"name": result.name, "bytes": result.bytes, **asdict(result.scores)} for result in results]
     settings = {name: getattr(options, name) for name in ("model", "text", "calibration", "seed")}
-    document = json.dumps(_finite({"version": JSON_VERSION, **settings, **sizes, "results": rows}), indent=2)
+    loose = json.dumps({"version": JSON_VERSION, **settings, **sizes, "results": rows})
+    document = json.dumps(json.loads(loose, parse_constant=lambda name: None), indent=2)  # JSON has no NaN or infinity.
     if options.json == "-":
         print(document)
     else:
@@ -160,15 +160,6 @@ def _publish(results: list[Result], sizes: dict[str, int], options: argparse.Nam
             Path(options.json).expanduser().write_text(document + "\n", encoding="utf-8")
     if options.plot:
         _plot(results[1:], options.model, Path(options.plot).expanduser())
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _table(results: list[Result]) -> str:

@@ -34,7 +34,8 @@ def convert(
 
     `method` is "rtn", "search" or "gptq". It defaults to "gptq" given `calibration`, an iterable of tensors or
     of dicts of keyword arguments, and otherwise to the format's best without data. Calibration also fixes the
-    scales of NVFP4 activations. `bits_per_weight` promotes the most sensitive layers to MXFP8, up to that mean size.
+    scales of nvfp4, fp8 and fp8_tensor activations. `bits_per_weight` promotes the most sensitive layers to MXFP8,
+    up to that mean size.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}; for one tensor use mxtensor.quantize")

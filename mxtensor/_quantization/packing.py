@@ -50,11 +50,13 @@ class Packer:
     def in_module(model: nn.Module, jobs: Iterable[Job] = ()) -> Packer:
         return Packer({w.name: Source.of(w) for w in find_weights(model)}, {job.name: job for job in jobs})
 
+    def _format(self, name: str) -> Any:
+        return self.jobs[name].format if name in self.jobs else self.store[name].format
+
     def _scale_groups(self) -> Iterator[list[str]]:
         by_format: dict[Format | None, dict[str, list[str]]] = {}
         for name, source in self.store.items():
-            format = self.jobs[name].format if name in self.jobs else source.format
-            if has_matrix_scales(format, source.shape, source.axis):
+            if has_matrix_scales(format := self._format(name), source.shape, source.axis):
                 by_format.setdefault(format, {}).setdefault(source.layer, []).append(name)
         for parts in by_format.values():
             for layers in sharing_sets({layer: self.store[names[0]].shape for layer, names in parts.items()}):
@@ -73,7 +75,7 @@ class Packer:
             maxima = [matrix_maxima(piece for _, piece in self.store[member].pieces()) for member in new]
             kept = [self.store[member].read() for member in group if member not in self.jobs]
             rule = self.jobs[new[0]].rule if new else None
-            self._scales |= dict.fromkeys(group, covering_scale(maxima, kept, rule))
+            self._scales |= dict.fromkeys(group, covering_scale(maxima, kept, self._format(name), rule))
         return self._scales.get(name)
 
     def pieces(self, name: str) -> Iterator[tuple[slice, Tensor, BlockScaledTensor]]:

@@ -45,7 +45,9 @@ class Job:
 
     @property
     def method(self) -> str:
-        return self.asked_method or default_method(self.format)
+        """Searching a format whose scales leave nothing to choose is rounding to nearest."""
+        method = self.asked_method or self.format.default_method
+        return "rtn" if method == "search" and method not in self.format.scale_rules else method
 
     @property
     def rule(self) -> str:
@@ -84,11 +86,7 @@ def checked_method(method: str | None, has_data: bool = False) -> str | None:
     return method.lower()
 
 
-def default_method(format: Format) -> str:
-    """Without data. Searching pays where scales lie closer than powers of two, as docs/accuracy.md shows."""
-    return "search" if format.has_global_scale else "rtn"
-
-
 def scale_rule(format: Format, method: str | None = None) -> str:
     """The rule that a method rounds by. GPTQ starts from the searched result, and keeps it where data is lacking."""
-    return format.default_rule if (method or default_method(format)) == "rtn" else "search"
+    searches = (method or format.default_method) != "rtn" and "search" in format.scale_rules
+    return "search" if searches else format.default_rule

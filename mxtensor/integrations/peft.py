@@ -64,7 +64,7 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
 def _repacked(original: BlockScaledTensor, merged: Tensor) -> Tensor:
     rule = original._spec.scale_rule
     shares = has_matrix_scales(original.format, original.shape, original.axis)
-    scale = covering_scale([matrix_maxima([merged])], [original], rule) if shares else None
+    scale = covering_scale([matrix_maxima([merged])], [original], original.format, rule) if shares else None
     packed = quantize(merged.to(original.dtype), original.format, original.axis, rule, scale)
     return torch.empty_like(original).copy_(packed)
 

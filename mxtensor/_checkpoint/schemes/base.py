@@ -12,8 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite, dtype_name, takes_static_scale
-from mxtensor._formats import MXFP4, MXFP8, NVFP4, Format
+from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite, dtype_name
+from mxtensor._formats import MXFP4, MXFP8, NVFP4, Format, takes_static_scale
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts
 
@@ -174,7 +174,7 @@ def decode(
     """A packed tensor from canonical bytes, and multipliers for the whole, for each matrix or for each row."""
     parts = form.parts()
     data = data.view(torch.uint8).reshape(parts["data"].shape)
-    scale = scale.view(torch.uint8).reshape(parts["scale"].shape)
+    scale = scale.view(parts["scale"].dtype).reshape(parts["scale"].shape)
     per_row = [None if part is None else _for_each_row(name, part, form.rows) for part in (global_scale, input_scale)]
     if per_row[0] is not None and (zero := per_row[0] == 0).any():  # Other tools give an all-zero weight no scale.
         scale, per_row[0] = scale.masked_fill(zero, 0), per_row[0].masked_fill(zero, 1)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import mxtensor
-from mxtensor._checkpoint.entries import Form, takes_static_scale
+from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, LinearLayout, Modules, Recipe, Stored
-from mxtensor._formats import MXFP8, NVFP4, Format
+from mxtensor._formats import MXFP8, NVFP4, Format, takes_static_scale
 
 ALGORITHMS = {
     Recipe(NVFP4, NVFP4): "NVFP4",

@@ -6,10 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, dtype_name, takes_static_scale
+from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, dtype_name
 from mxtensor._checkpoint.files.containers import parse_json
 from mxtensor._checkpoint.schemes.base import Field, Fields, Layout, Modules, Stored
-from mxtensor._formats import Format, resolve_rule
+from mxtensor._formats import Format, resolve_rule, takes_static_scale
 
 VERSION = 1
 LEAVES = {"data": "qdata", "scale": "block_scale"}  # Other parts are stored under their own names.

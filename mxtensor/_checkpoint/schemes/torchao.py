@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, takes_static_scale
+from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form
 from mxtensor._checkpoint.files.containers import parse_json
 from mxtensor._checkpoint.schemes.base import Layout, Stored, decode
-from mxtensor._formats import MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format
+from mxtensor._formats import MXFP4, MXFP6_E2M3, MXFP6_E3M2, MXFP8, MXFP8_E5M2, NVFP4, Format, takes_static_scale
 from mxtensor._layouts import CANONICAL, LAYOUTS, SWIZZLED, pack_codes, unswizzle_scales
 
 ELEMENTS = {

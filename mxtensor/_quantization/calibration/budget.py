@@ -27,7 +27,7 @@ def stored_bits(job: Job, format: Format) -> float:
     """Elements and block scales, with the padding of a short last block."""
     tensor = job.weight.tensor
     length = tensor.shape[job.weight.axis]
-    return tensor.numel() // max(length, 1) * round_up(length, format.block) * format.bits_per_value
+    return tensor.numel() // max(length, 1) * round_up(length, format.padding) * format.bits_per_value
 
 
 def promote(model: nn.Module, jobs: list[Job], bits_per_weight: float, batches: Sequence[Call]) -> None:

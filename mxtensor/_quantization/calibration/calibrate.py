@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from mxtensor._formats import Format
+from mxtensor._formats import Format, takes_static_scale
 from mxtensor._quantization.calibration.budget import promote
 from mxtensor._quantization.calibration.gptq import Gptq
-from mxtensor._quantization.calibration.input_scales import fix_input_scales, takes_static_scale, watch_inputs
+from mxtensor._quantization.calibration.input_scales import fix_input_scales, watch_inputs
 from mxtensor._quantization.calibration.running import checked_batches, evaluating
 from mxtensor._quantization.plan import Job
 
@@ -21,7 +21,7 @@ def calibrate(
     if jobs and bits_per_weight is None and not any(uses_data(job.method, job.activations) for job in jobs):
         raise ValueError(
             f"the {jobs[0].method} method uses calibration data only for activations with a static scale, "
-            "such as nvfp4, or a size budget; leave it out, or use the gptq method"
+            "such as nvfp4 or fp8, or a size budget; leave it out, or use the gptq method"
         )
     batches = [] if calibration is None else checked_batches(calibration, model)
     with evaluating(model):

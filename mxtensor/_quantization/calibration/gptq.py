@@ -18,6 +18,7 @@ from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, Statist
 from mxtensor._quantization.calibration.structure import Structure
 from mxtensor._quantization.packing import Packer
 from mxtensor._quantization.plan import Job
+from mxtensor._tensor.base import Parts
 
 # Experts are solved together until they have about this many outputs: enough to hide Python's overhead, and on a
 # CPU few enough to stay in its caches.
@@ -93,10 +94,13 @@ class Gptq:
             # This is the result wherever data is lacking, and the solver overwrites the rest.
             job.packed = self._packer.whole(job.name)
             job.largest_input = statistics.largest
-            job.asked_method = "gptq" if fed else "search"
+            fallback = "search" if job.rule == "search" else "rtn"
+            job.asked_method = "gptq" if fed else fallback
             if starved:
                 experts = f"expert{'s' * (len(starved) > 1)} {', '.join(map(str, starved))} " * (job.packed.dim() == 3)
-                job.notes.append(f"{experts}met fewer than {FEWEST_TOKENS} calibration tokens, and fell back to search")
+                job.notes.append(
+                    f"{experts}met fewer than {FEWEST_TOKENS} calibration tokens, and fell back to {fallback}"
+                )
         for format in dict.fromkeys(job.format for job in feed):
             self._solve([job for job in feed if job.format == format], format, statistics, fed)
 
@@ -108,15 +112,22 @@ class Gptq:
         at_once = max(OUTPUTS_AT_ONCE.get(weights[0].device.type, OUTPUTS_AT_ONCE_ELSEWHERE) // sum(heights), 1)
         for first in range(0, len(matrices), at_once):
             chosen = matrices[first : first + at_once]
-            scales = [part.global_scale[chosen] for part in parts if part.global_scale is not None]
-            data, codes = solve(
+            outer, inner = (_side_by_side(parts, role, chosen) for role in ("global_scale", "scale"))
+            fixed = None if format.scale.is_coded else inner if format.scale.bits else outer
+            data, scales = solve(
                 torch.cat([weight[chosen] for weight in weights], 1),
                 statistics.hessians(chosen),
                 None if statistics.drift is None else statistics.drift[chosen],
-                Grid(format, torch.cat(scales, 1).mT if scales else None, weights[0].dtype),
+                Grid(format, outer, weights[0].dtype, fixed),
             )
-            for part, own_data, own_codes in zip(parts, data.split(heights, 1), codes.split(heights, 1), strict=True):
-                part.data[chosen], part.scale[chosen] = own_data, own_codes
+            for part, own_data, own_scales in zip(parts, data.split(heights, 1), scales.split(heights, 1), strict=True):
+                part.data[chosen], part.scale[chosen] = own_data, own_scales
+
+
+def _side_by_side(parts: Sequence[Parts], role: str, matrices: list[int]) -> Tensor | None:
+    """One part of several weights, as the solver has it: with their outputs last."""
+    found = [getattr(part, role) for part in parts]
+    return None if found[0] is None else torch.cat([one[matrices] for one in found], 1).mT
 
 
 def _as_rounded(jobs: Sequence[Job]) -> AbstractContextManager[None]:
@@ -128,4 +139,4 @@ def _holds_experts(job: Job) -> bool:
 
 
 def _as_stack(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 3 else tensor.reshape(1, -1, tensor.shape[-1])
+    return tensor if tensor.dim() == 3 else tensor[None].flatten(1, -2)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from mxtensor._backends.reference import global_scale_for
-from mxtensor._formats import Format
 from mxtensor._model.families import without_expert_number
 from mxtensor._model.fused import fused_keys
 from mxtensor._quantization.calibration.observer import Observer, Sighting
@@ -18,12 +17,8 @@ from mxtensor._quantization.calibration.running import Call
 from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, largest_input, token_emphasis
 from mxtensor._quantization.plan import Job
 
-# Inputs clip beyond this multiple of the largest seen. It costs one of the block scales' eighteen binades.
+# Inputs clip beyond this multiple of the largest seen. It costs one of E4M3's eighteen binades.
 HEADROOM = 2.0
-
-
-def takes_static_scale(activations: Format | None) -> bool:
-    return activations is not None and activations.has_global_scale
 
 
 def watch_inputs(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call]) -> None:
@@ -56,6 +51,7 @@ def fix_input_scales(jobs: Sequence[Job]) -> None:
         maxima[group] = max(maxima[group], job.largest_input)
     for job, group in groups.items():
         if maxima[group] > 0:
-            job.input_scale = global_scale_for(torch.tensor(maxima[group], dtype=torch.float32)) * HEADROOM
+            largest = torch.tensor(maxima[group], dtype=torch.float32)
+            job.input_scale = global_scale_for(largest, None, job.activations) * HEADROOM  # type: ignore[arg-type]
         else:
             job.notes.append("met no input but zeros, so its activation scale stays dynamic")

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from mxtensor._backends import reference
 from mxtensor._formats import Element, Format, search_offsets
-from mxtensor._layouts import pack_codes
+from mxtensor._layouts import block_count, pack_codes, row_bytes
+
+FEWEST_INPUTS = 16  # Rounded as one block, where the format's own are smaller.
 
 
 class Grid(NamedTuple):
@@ -24,15 +26,22 @@ class Grid(NamedTuple):
     format: Format
     global_scale: Tensor | None  # (matrices, 1, outputs)
     dtype: torch.dtype
+    fixed: Tensor | None = None  # Float scales, which stay as they are: (matrices, blocks or 1, outputs).
 
-    def candidates(self, block: Tensor) -> Tensor:
-        """The scale codes worth trying, as (matrices, candidates, outputs)."""
+    @property
+    def block(self) -> int:
+        return max(self.format.block, FEWEST_INPUTS)
+
+    def candidates(self, block: Tensor, index: int) -> Tensor:
+        """The scale codes worth trying, as (matrices, candidates, outputs). A fixed scale is its own code."""
+        if self.fixed is not None:
+            return self.fixed[:, index, None]
         start = reference.scale_codes(block.abs().amax(1, True), self.format, "even", self.global_scale, self.dtype)
         offsets = torch.tensor(sorted(search_offsets(self.format), key=abs), dtype=torch.int32, device=block.device)
         return reference.shifted_codes(start, offsets[:, None], self.format, self.global_scale, self.dtype)
 
     def steps(self, codes: Tensor) -> Tensor:
-        return reference.steps_of(codes, self.format, self.global_scale)
+        return reference.steps_of(codes, self.format, self.global_scale) if self.fixed is None else codes
 
 
 def solve(weights: Tensor, hessians: Tensor, drift: Tensor | None, grid: Grid) -> tuple[Tensor, Tensor]:
@@ -40,7 +49,8 @@ def solve(weights: Tensor, hessians: Tensor, drift: Tensor | None, grid: Grid) -
 
     With `drift`, the result also makes up for the error that its inputs arrive with.
     """
-    format, padding = grid.format, -weights.shape[-1] % grid.format.block
+    format, length = grid.format, weights.shape[-1]
+    padding = -length % grid.block
     targets = weights.mT.float()
     correction = None if drift is None else drift.mT @ targets
     if padding:
@@ -49,7 +59,10 @@ def solve(weights: Tensor, hessians: Tensor, drift: Tensor | None, grid: Grid) -
         diagonal = hessians.diagonal(dim1=1, dim2=2)
         diagonal[:, -padding:] = diagonal[:, :-padding].amin(1, True)
 
-    order = _activation_order(hessians, format.block)
+    order = _activation_order(hessians, grid.block)
+    block_order = order[:, :: grid.block] // grid.block
+    if grid.fixed is not None:
+        grid = grid._replace(fixed=_take_rows(grid.fixed.expand(-1, block_order.shape[1], -1), block_order))
     hessians = _take_rows(_take_rows(hessians, order).mT, order)
     targets, factor = _take_rows(targets, order), _upper_factor(hessians)
     if correction is not None:
@@ -57,11 +70,12 @@ def solve(weights: Tensor, hessians: Tensor, drift: Tensor | None, grid: Grid) -
         targets += torch.linalg.solve_triangular(factor.mT, halfway, upper=False)
 
     elements, codes, errors = _round_in_order(targets, factor, grid)
-    _descend(elements, grid.steps(codes), errors, hessians, format)
+    _descend(elements, grid.steps(codes), errors, hessians, grid)
 
     elements = _take_rows(reference.encode(elements, format.element), order.argsort(1))
-    codes = _take_rows(codes, order[:, :: format.block].argsort(1))
-    return pack_codes(elements.mT.contiguous(), format.element.bits), codes.mT.to(torch.uint8).contiguous()
+    data = pack_codes(elements.mT.contiguous(), format.element.bits)[..., : row_bytes(format, length)]
+    scales = _take_rows(codes, block_order.argsort(1)).mT[..., : block_count(format, length)]
+    return data, scales.to(format.scale.storage).contiguous()
 
 
 def _take_rows(stack: Tensor, order: Tensor) -> Tensor:
@@ -90,7 +104,7 @@ def _upper_factor(hessians: Tensor) -> Tensor:
 
 def _round_in_order(targets: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
     """Element values, scale codes, and the targets' errors."""
-    size, pivots = grid.format.block, factor.diagonal(dim1=1, dim2=2)
+    size, pivots = grid.block, factor.diagonal(dim1=1, dim2=2)
     unit, costs = factor.mT / pivots[..., None], pivots.square()
     identity = torch.eye(size, dtype=targets.dtype, device=targets.device)
     elements, errors, codes = torch.empty_like(targets), torch.empty_like(targets), []
@@ -98,15 +112,16 @@ def _round_in_order(targets: Tensor, factor: Tensor, grid: Grid) -> tuple[Tensor
         block = slice(first, first + size)
         feedback = torch.linalg.solve_triangular(unit[:, block, block], identity, upper=False, unitriangular=True)
         aims = torch.baddbmm(targets[:, block], feedback, unit[:, block, :first] @ errors[:, :first])
-        elements[:, block], chosen = _round_block(aims, feedback, costs[:, None, block], grid)
+        candidates = grid.candidates(aims, first // size)
+        elements[:, block], chosen = _round_block(aims, candidates, feedback, costs[:, None, block], grid)
         errors[:, block] = targets[:, block] - elements[:, block] * grid.steps(chosen)
         codes.append(chosen)
     return elements, torch.cat(codes, 1), errors
 
 
-def _round_block(aims: Tensor, feedback: Tensor, costs: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+def _round_block(aims: Tensor, codes: Tensor, feedback: Tensor, costs: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """Rounds one block under every candidate scale, compensating as it goes, and keeps each output's cheapest."""
-    element, codes = grid.format.element, grid.candidates(aims)
+    element = grid.format.element
     steps = grid.steps(codes)
     trials = aims[:, :, None] / steps[:, None]
     residuals = trials.flatten(2)  # In steps. Each row holds its aim until its turn comes.
@@ -119,16 +134,16 @@ def _round_block(aims: Tensor, feedback: Tensor, costs: Tensor, grid: Grid) -> t
     return _nearest(aims / steps.gather(1, best) - feedback @ kept, element), codes.gather(1, best)
 
 
-def _descend(elements: Tensor, steps: Tensor, errors: Tensor, hessians: Tensor, format: Format) -> None:
+def _descend(elements: Tensor, steps: Tensor, errors: Tensor, hessians: Tensor, grid: Grid) -> None:
     """Rounds each input once more, now that those after it are known too. No step raises the cost."""
-    for step, first in zip(steps.split(1, 1), range(0, elements.shape[1], format.block), strict=True):
-        block = slice(first, first + format.block)
+    for step, first in zip(steps.split(1, 1), range(0, elements.shape[1], grid.block), strict=True):
+        block = slice(first, first + grid.block)
         pull = hessians[:, block] / hessians.diagonal(dim1=1, dim2=2)[:, block, None]
         before = elements[:, block].clone()
         aims = before + pull @ errors / step
         rows = zip(elements[:, block].split(1, 1), aims.split(1, 1), pull[:, :, block].split(1, 2), strict=True)
         for row, aim, column in rows:
-            moved = _nearest(aim, format.element)
+            moved = _nearest(aim, grid.format.element)
             aims.addcmul_(column, row - moved)
             row.copy_(moved)
         errors[:, block] += (before - elements[:, block]) * step
