@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 import mxtensor as mx
-from mxtensor._cli.options import add_encoding_argument, load_language_model
+from mxtensor._cli.options import add_shared, load_language_model
 from mxtensor._evaluation.metrics import Baseline, restoring_weights
 from mxtensor._model.weights import find_weights
 from mxtensor._quantization.calibration.text import calibration_batches, evaluation_windows
@@ -147,7 +147,7 @@ def main() -> None:
     parser.add_argument("--calibration", required=True, metavar="FILE|self")
     parser.add_argument("--calibration-windows", type=int, default=32)
     parser.add_argument("--text", nargs="+", default=[PYTHON_TOPICS])
-    add_encoding_argument(parser)
+    add_shared(parser, "--encoding")
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--format", nargs="+", choices=("nvfp4", "mxfp4"), default=["nvfp4", "mxfp4"])
     parser.add_argument(

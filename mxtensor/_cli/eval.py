@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import mxtensor
 from mxtensor._checkpoint.files.side_files import is_part_of_a_model
 from mxtensor._cli.options import (
-    DTYPES,
-    add_encoding_argument,
+    add_shared,
     choose_device,
     format_argument,
     load_language_model,
@@ -48,21 +47,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", type=format_argument, **several, help="default: mxfp8, nvfp4 and mxfp4")
     parser.add_argument("--checkpoint", metavar="FOLDER", **several, help="quantized copies of the model to measure")
     parser.add_argument("--method", type=str.lower, choices=METHODS, **several, help="each is tried with each format")
-    parser.add_argument("--activations", type=format_argument, help="quantize activations too")
-    parser.add_argument("--bits-per-weight", type=float, metavar="BITS", help="promote layers to mxfp8 up to this size")
     parser.add_argument("--calibration", metavar="FILE|self", help="text to calibrate on; gptq becomes the default")
     parser.add_argument("--calibration-windows", type=positive_integer, default=32, metavar="N", help="default: 32")
     parser.add_argument("--text", default="self", metavar="FILE|self", help="to measure on (default: the model's own)")
-    add_encoding_argument(parser)
     parser.add_argument("--windows", type=positive_integer, default=8, metavar="N", help="to measure on (default: 8)")
-    parser.add_argument("--length", type=positive_integer, default=512, metavar="N", help="of a window (default: 512)")
-    parser.add_argument("--seed", type=int, default=0, help="for choosing or writing windows")
     parser.add_argument(
         "--json", metavar="FILE", help="also write the results here; - prints them in the table's place"
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the error by layer, as .png, .svg or .pdf")
-    parser.add_argument("--dtype", choices=DTYPES, help="of activations and unconverted weights (default: the model's)")
-    parser.add_argument("--device", help="default: a GPU if there is one")
+    add_shared(parser, "--length", "--seed", "--encoding", "--activations", "--bits-per-weight", "--dtype", "--device")
 
 
 def run(options: argparse.Namespace) -> None:

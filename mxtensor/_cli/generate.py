@@ -11,7 +11,7 @@ import torch
 
 import mxtensor
 from mxtensor._checkpoint.entries import Form
-from mxtensor._cli.options import DTYPES, choose_device, format_argument, load_language_model, positive_integer
+from mxtensor._cli.options import add_shared, choose_device, format_argument, load_language_model, positive_integer
 from mxtensor._extras import require
 from mxtensor._quantization.report import format_bytes, model_bytes
 from mxtensor._tensor import BlockScaledTensor
@@ -21,12 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model's folder, or its id on the Hugging Face Hub")
     parser.add_argument("--prompt", required=True)
     parser.add_argument("--format", type=format_argument, help="the weights' format (default: nvfp4, or as packed)")
-    parser.add_argument("--activations", type=format_argument, help="quantize activations too")
     parser.add_argument("--max-new-tokens", type=positive_integer, default=128, metavar="N")
     parser.add_argument("--temperature", type=float, default=0.0, help="sample at this temperature (default: greedy)")
-    parser.add_argument("--seed", type=int, default=0, help="for sampling")
-    parser.add_argument("--dtype", choices=DTYPES, help="of activations and unconverted weights (default: the model's)")
-    parser.add_argument("--device", help="default: a GPU if there is one")
+    add_shared(parser, "--activations", "--seed", "--dtype", "--device")
 
 
 def run(options: argparse.Namespace) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 
 from mxtensor._checkpoint.entries import Form, dtype_name
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
-from mxtensor._cli.options import add_report_arguments
+from mxtensor._cli.options import add_shared
 from mxtensor._quantization.report import folded, format_bytes, format_shape, format_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="a folder, a safetensors or PyTorch file, or an id on the Hugging Face Hub")
     parser.add_argument("--check", action="store_true", help="also read every packed weight, to find invalid scales")
-    add_report_arguments(parser)
+    add_shared(parser, "--all", "--json")
 
 
 def run(options: argparse.Namespace) -> None:

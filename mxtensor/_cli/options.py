@@ -1,9 +1,11 @@
-"""Argument types and model loading that several commands share."""
+"""Options and model loading that several commands share."""
 
 from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +25,51 @@ from mxtensor._quantization.calibration.reading import checked_encoding
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 
-def format_argument(name: str) -> Format:
+def _parsed(check: Callable[[str], object], text: str) -> object:
+    """argparse hides the message of a ValueError."""
     try:
-        return Format.named(name)
+        return check(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
-    def encoding(name: str) -> str:
-        try:
-            return checked_encoding(name)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    parser.add_argument("--encoding", type=encoding, metavar="NAME", help="of the text files (default: detected)")
+format_argument = partial(_parsed, Format.named)
 
 
 def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+_PATTERNS = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
+_SHARED: dict[str, dict[str, Any]] = {
+    "--activations": {"type": format_argument, "help": "quantize activations too, to this format"},
+    "--include": {**_PATTERNS, "help": "take these layers, instead of the usual ones"},
+    "--exclude": {**_PATTERNS, "help": "leave these layers alone"},
+    "--bits-per-weight": {
+        "type": float,
+        "metavar": "BITS",
+        "help": "promote sensitive layers to mxfp8, up to this mean size",
+    },
+    "--encoding": {
+        "type": partial(_parsed, checked_encoding),
+        "metavar": "NAME",
+        "help": "of the text files (default: detected)",
+    },
+    "--length": {"type": positive_integer, "default": 512, "metavar": "N", "help": "tokens in a window (default: 512)"},
+    "--seed": {"type": int, "default": 0, "help": "for sampling, and for choosing windows of text"},
+    "--dtype": {"choices": DTYPES, "help": "of activations and unconverted weights (default: the model's)"},
+    "--device": {"help": "where the model runs (default: a GPU if there is one)"},
+    "--all": {"action": "store_true", "help": "give every layer a line of its own"},
+    "--json": {"action": "store_true", "help": "print the report as JSON"},
+}
+
+
+def add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+    """Adds options that mean the same in every command that has them."""
+    for flag in flags:
+        parser.add_argument(flag, **_SHARED[flag])
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -53,11 +79,6 @@ def choose_device(name: str | None) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"cannot use the device {name!r} ({str(error).splitlines()[0]}); try --device cpu") from None
-
-
-def add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--all", action="store_true", help="give every layer a line of its own")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def load_language_model(name: str, dtype: str | None) -> tuple[Any, Any]:

@@ -14,8 +14,7 @@ from mxtensor._checkpoint.calibrating import Calibration
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE
 from mxtensor._checkpoint.schemes import WRITABLE
 from mxtensor._cli.options import (
-    add_encoding_argument,
-    add_report_arguments,
+    add_shared,
     choose_device,
     format_argument,
     positive_integer,
@@ -30,22 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", help="a model's folder, a safetensors or PyTorch file, or an id on the Hugging Face Hub")
     add("target", help="a new or empty folder")
     add("--format", type=format_argument, help="the weights' format; without it a packed source only changes layout")
-    add("--activations", type=format_argument, help="have the checkpoint ask for quantized activations too")
     add("--to", default="compressed-tensors", metavar="LAYOUT", help=f"{', '.join(WRITABLE)} (default: %(default)s)")
     add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
     add("--calibration", metavar="FILE|self", help="text to run the model on, which loads all of it into memory")
-    add_encoding_argument(parser)
     add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")
-    add("--length", type=positive_integer, default=512, metavar="N", help="tokens in a window (default: %(default)s)")
-    add("--seed", type=int, default=0, help="for choosing the windows")
-    add("--bits-per-weight", type=float, metavar="BITS", help="promote sensitive layers to mxfp8, up to this mean size")
-    add("--device", help="where calibration runs (default: a GPU if there is one)")
-    add("--include", action="extend", nargs="+", metavar="PATTERN", help="pack these layers, instead of the usual ones")
-    add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="leave these layers as they are")
     add("--shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace a checkpoint that the target already holds")
     add("--dry-run", action="store_true", help="report what would be written, and write nothing")
-    add_report_arguments(parser)
+    add_shared(parser, "--length", "--seed", "--encoding", "--device")
+    add_shared(parser, "--activations", "--include", "--exclude", "--bits-per-weight", "--all", "--json")
 
 
 def run(options: argparse.Namespace) -> None:

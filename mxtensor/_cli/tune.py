@@ -17,7 +17,7 @@ from mxtensor._backends.interface import Device, Problem, describe_device
 from mxtensor._backends.selection import preferred_layout
 from mxtensor._checkpoint.files.folders import CONFIG
 from mxtensor._checkpoint.source import read_config
-from mxtensor._cli.options import DTYPES, choose_device, format_argument, positive_integer
+from mxtensor._cli.options import DTYPES, add_shared, choose_device, format_argument, positive_integer
 from mxtensor._extras import require
 from mxtensor._formats import NVFP4
 from mxtensor._model.families import ROUTE_NAMES
@@ -45,14 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", help=f"a model's folder or Hub id, of which only {CONFIG} is read (default: common shapes)")
     add("--format", type=format_argument, help="the weights' format (default: nvfp4)")
-    add("--activations", type=format_argument, help="the activations' format, if they are quantized too")
     add("--dtype", choices=DTYPES, default="bfloat16", help="that the model runs in (default: %(default)s)")
     tokens = f"in one call (default: {' '.join(map(str, TOKENS))})"
     add("--tokens", type=positive_integer, nargs="+", default=TOKENS, metavar="N", help=tokens)
-    add("--include", action="extend", nargs="+", metavar="PATTERN", help="tune these layers, instead of the usual ones")
-    add("--exclude", action="extend", nargs="+", metavar="PATTERN", help="leave these layers out")
     add("--device", help="the GPU to tune (default: the current one)")
     add("--verbose", action="store_true", help="print every candidate's time")
+    add_shared(parser, "--activations", "--include", "--exclude")
 
 
 def run(options: argparse.Namespace) -> None:
