@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
-from tests.support.backends import all_backends
+from tests.support.backends import each_backend
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,6 +21,4 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[pytest.param(b, id=b.name, marks=[pytest.mark.slow] * b.slow) for b in all_backends()])
-def backend(request):
-    return request.param
+backend = each_backend()

@@ -7,6 +7,7 @@ import mxtensor as mx
 from mxtensor._layouts import SWIZZLED, pack_codes, swizzle_scales
 from mxtensor._ops import casts
 from mxtensor._tensor import from_parts
+from tests.support.backends import each_backend, has_casts
 from tests.support.numerics import (
     DTYPES,
     FORMATS,
@@ -21,6 +22,8 @@ from tests.support.numerics import (
     varied,
 )
 from tests.support.patterns import every_pattern, near_fp4_ties
+
+backend = each_backend(has_casts)
 
 
 def round_trip(backend, x, format, **options):

@@ -5,17 +5,12 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
+from tests.support.backends import each_backend
 from tests.support.numerics import assert_equal, exact
 
 DEPTH, COLUMNS = 1024, 80
 pytestmark = pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-
-
-@pytest.fixture
-def core(backend):
-    if backend.allowed != ("cpu",):
-        pytest.skip("only the CPU core rounds")
-    return backend
+core = each_backend(lambda backend: backend.allowed == ("cpu",))
 
 
 def normal(rows):

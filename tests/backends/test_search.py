@@ -10,6 +10,7 @@ from mxtensor._layouts import CANONICAL, SWIZZLED, swizzle_scales
 from mxtensor._ops import casts
 from tests.backends.test_casts import SOURCES, round_trip
 from tests.support.ahead_of_time import CARDS, compiled
+from tests.support.backends import each_backend, has_casts
 from tests.support.numerics import (
     DTYPES,
     FORMATS,
@@ -20,6 +21,8 @@ from tests.support.numerics import (
     relative_error,
     varied,
 )
+
+backend = each_backend(has_casts)
 
 
 def block_errors(q, x):

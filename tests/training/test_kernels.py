@@ -14,11 +14,14 @@ from mxtensor._formats import FORMATS
 from mxtensor._layouts import Packed
 from mxtensor._ops import training as ops
 from mxtensor.training import Recipe, _operands
+from tests.support.backends import each_backend, has_casts
 from tests.support.numerics import DTYPES, RULES, assert_equal, assert_product, varied
 from tests.support.patterns import every_pattern
 from tests.training.support import ends_of
 
 TRAINING_FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
+
+backend = each_backend(has_casts)
 
 
 def cast_arguments(x, format, rule=None, offsets=None, seeded=False, square=False, hadamard=False, align=16):

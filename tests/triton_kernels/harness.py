@@ -1,6 +1,7 @@
 """Runs a named Triton kernel as some card would: on that card if it is here, and otherwise in the interpreter."""
 
 from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from mxtensor._backends import reference
 from mxtensor._backends.interface import describe_device
+from mxtensor._backends.selection import forget_choices
 from mxtensor._backends.triton import KERNELS, settings, triton_version
+from mxtensor._backends.triton.methods import obstacle
 from tests.support import interpreter
 from tests.support.backend_triton import interpreting
 from tests.support.gpu import posing_as
@@ -27,6 +30,37 @@ ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.defau
 
 
 @contextmanager
+def forcing(setting):
+    """Uses a product's `Tiling` or a `CastTile` instead of the tables, wherever it can run."""
+
+    def objection(method, problem):
+        return obstacle(method, problem, problem.device) or (None if method == setting.method else "another is forced")
+
+    def forced_tiling(method, problem):
+        return setting if method == setting.method else tiling(method, problem)
+
+    tiling = settings.tiling
+    if isinstance(setting, settings.Tiling):
+        patches = {"objection": objection, "tiling": forced_tiling}
+    else:
+        patches = dict.fromkeys(["cast_tile", "dual_cast_tile"], lambda *arguments: setting)
+    forget_choices()
+    try:
+        with mock.patch.multiple(settings, **patches):
+            yield
+    finally:
+        forget_choices()
+
+
+def candidates(problem):
+    """The settings of every method that can run a product, with those that the table chooses first."""
+    possible = [method for method in PRODUCTS if obstacle(method, problem, problem.device) is None]
+    chosen = next(method for method in possible if method == "decoded" or settings.objection(method, problem) is None)
+    others = [each for method in possible for each in settings.alternatives(method, problem)]
+    return list(dict.fromkeys([*(settings.tiling(method, problem) for method in (chosen, *possible)), *others]))
+
+
+@contextmanager
 def on_card(arch=None, setting=None):
     """Without `arch`, any card will do. The interpreter also checks every address."""
     if triton_version() is None:
@@ -40,7 +74,7 @@ def on_card(arch=None, setting=None):
         elif arch not in (None, describe_device(torch.device("cuda", 0)).arch):
             pytest.skip(f"this card is not {arch}")
         if setting is not None:
-            stack.enter_context(settings.override(setting))
+            stack.enter_context(forcing(setting))
         yield
 
 

@@ -16,7 +16,7 @@ from mxtensor._formats import MXFP4, MXFP8, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED
 from tests.support.gpu import CARDS, needs_gpu
 from tests.support.numerics import assert_equal, assert_product, varied
-from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, Guarded, expected, on_card, packed, run
+from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, Guarded, candidates, expected, on_card, packed, run
 
 BF16 = torch.bfloat16
 
@@ -31,7 +31,7 @@ def table_entries():
                 problem = Problem(
                     "product", card, format, dtype, rows, 4096, columns=4096, out_dtype=dtype, a_format=a_format
                 )
-                tiling = settings.candidates(problem)[0]._replace(splits=1)
+                tiling = candidates(problem)[0]._replace(splits=1)
                 # Warps and stages change no address, but choose the order along the depth.
                 key = (
                     tiling[:3],
@@ -54,12 +54,14 @@ def test_512_rows_and_then_384_under_every_tiling(arch, tiling, problem):
 
 
 def cast_tiles():
-    problems = [
-        Problem(operation, CARDS["sm_90"], MXFP4, BF16, rows, 4096)
-        for operation in ("quantize", "row_maxima")
+    """The table's, and some of other proportions."""
+    own = {
+        settings.cast_tile(each, CARDS["sm_90"], rows, 4096, False)
+        for each in ("quantize", "row_maxima")
         for rows in (1, 4096)
-    ]
-    return sorted({tile for problem in problems for tile in settings.candidates(problem)})
+    }
+    others = [(4, 512, 4), (16, 128, 4), (32, 256, 8), (64, 128, 4), (32, 128, 2), (128, 64, 8)]
+    return sorted(own | {settings.CastTile(*tile) for tile in others})
 
 
 @pytest.mark.parametrize(

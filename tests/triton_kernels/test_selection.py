@@ -15,7 +15,7 @@ from mxtensor._backends.triton import settings, support
 from mxtensor._formats import FORMATS, MXFP4
 from tests.support.gpu import CARDS
 from tests.support.numerics import assert_product, exact, reference_quantize, varied
-from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, on_card
+from tests.triton_kernels.harness import BY_NAME, DEVICE, PRODUCTS, candidates, forcing, on_card
 
 pytestmark = pytest.mark.skipif(support.triton_version() is None, reason="Triton is not installed")
 
@@ -58,7 +58,7 @@ def explain(problem):
 )
 def test_each_card_gets_its_method(method, case):
     assert explain(case).kernel == PRODUCTS[method]
-    assert settings.candidates(case)[0] == settings.tiling(method, case)
+    assert candidates(case)[0] == settings.tiling(method, case)
 
 
 @pytest.mark.parametrize(
@@ -108,24 +108,23 @@ def test_few_rows_split_the_depth_to_fill_the_card(arch):
         assert settings.tiling("decoded", problem(arch, **enough)).splits == 1
 
 
-def test_an_override_picks_the_kernel_and_the_tiles_until_it_ends():
+def test_a_forced_setting_picks_the_kernel_and_the_tiles_until_it_ends():
     case = problem("sm_90", "mxfp4", "mxfp4")
-    candidates = settings.candidates(case)
-    assert {candidate.method for candidate in candidates} == {"panels", "decoded"}
-    for candidate in candidates:
-        with settings.override(candidate):
+    every = candidates(case)
+    assert {candidate.method for candidate in every} == {"panels", "decoded"}
+    for candidate in every:
+        with forcing(candidate):
             assert explain(case).kernel == PRODUCTS[candidate.method]
-            assert settings.tiling(candidate.method, case) == candidate
-    assert settings.tiling("decoded", case) == candidates[1] != candidates[-1]
-    with settings.override(candidates[0]):
+            assert BY_NAME[PRODUCTS[candidate.method]].settings(case) == candidate
+    assert settings.tiling("decoded", case) == every[1] != every[-1]
+    with forcing(every[0]):
         assert explain(problem("sm_90", groups=4)).kernel == "triton.product"
 
 
 @pytest.mark.parametrize("arch, method", [("sm_100", "scaled"), ("sm_80", "panels")])
 def test_each_method_runs_from_linear(arch, method, recwarn):
     x, q = (reference_quantize(varied(rows, 64, dtype=torch.bfloat16), MXFP4) for rows in (8, 16))
-    candidates = settings.candidates(problem(arch, "mxfp4", "mxfp4"))
-    with on_card(arch, candidates[0]), mx.use_backends("triton"):
+    with on_card(arch, candidates(problem(arch, "mxfp4", "mxfp4"))[0]), mx.use_backends("triton"):
         out = F.linear(x.to(DEVICE), q.to(DEVICE))
         assert mx.explain(x.to(DEVICE), q.to(DEVICE)).kernel == PRODUCTS[method]
     assert_product(out, exact(x) @ exact(q).T)

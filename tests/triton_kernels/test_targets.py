@@ -7,7 +7,7 @@ import torch
 
 from mxtensor._backends import examples, first_use, selection
 from mxtensor._backends.interface import Device, Problem
-from mxtensor._backends.triton import support
+from mxtensor._backends.triton import support, triton_version
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
 from tests.support.ahead_of_time import OTHER_CARDS, compiled
 from tests.triton_kernels.harness import BY_NAME
@@ -43,14 +43,29 @@ def test_every_kernel_has_work():
     assert WORK.keys() == triton_kernels().keys()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", WORK)
+def is_promised(arch, name):
+    version = triton_version() or ()
+    if (arch == "sm_110" and version < (3, 7)) or (arch == "gfx1030" and version >= (3, 9)):
+        return False
+    return name != "triton.scaled_product" or arch in ("sm_103", "sm_110") or (arch == "sm_121" and version >= (3, 8))
+
+
+@pytest.mark.skipif(triton_version() is None, reason="Triton is not installed")
 @pytest.mark.parametrize("arch", OTHER_CARDS)
+def test_each_card_is_served_as_promised(arch):
+    for name, kernel in triton_kernels().items():
+        for changes in WORK[name]:
+            reason = kernel.declines(replace(BASE, operation=kernel.operation, device=OTHER_CARDS[arch], **changes))
+            assert (reason is None) == is_promised(arch, name), (name, reason)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "arch, name", [(arch, name) for arch in OTHER_CARDS for name in WORK if is_promised(arch, name)]
+)
 def test_what_is_accepted_compiles_and_fits(arch, name):
     kernel, card = triton_kernels()[name], OTHER_CARDS[arch]
     problems = [replace(BASE, operation=kernel.operation, device=card, **changes) for changes in WORK[name]]
-    if reason := kernel.declines(problems[0]):
-        pytest.skip(reason)
     for problem in problems:
         binaries = compiled(arch, run_as_its_check_would, name, problem)
         assert binaries and all(each.shared_memory <= card.shared_memory for each in binaries)

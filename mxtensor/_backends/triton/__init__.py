@@ -33,7 +33,7 @@ def _product(name: str, method: str, module: str) -> Kernel:
         declines_product,
         replayed(run),
         prepare=partial(prepare, run),
-        settings=partial(settings.tiling, method),
+        settings=lambda problem: settings.tiling(method, problem),
         candidates=partial(settings.alternatives, method),
     )
 

@@ -11,7 +11,6 @@ from mxtensor._formats import MXFP4, MXFP8, MXFP8_E5M2, NVFP4
 SCALED = "scaled"  # Block-scaled tensor cores.
 PANELS = "panels"  # Weights decoded a panel at a time, for the platform's GEMM.
 DECODED = "decoded"  # Weights decoded in registers. It runs everything.
-METHODS = (SCALED, PANELS, DECODED)
 
 
 def _scaled_obstacle(problem: Problem, device: Device) -> str | None:

@@ -1,27 +1,16 @@
-"""Which product method runs, and every launch setting, by architecture and shape.
-
-A sweep times a problem's settings one by one:
-
-    for setting in candidates(problem):  # The first is the table's own.
-        with override(setting):
-            ...
-
-A setting that does not suit the card may fail to compile, for lack of shared memory.
-"""
+"""Which product method runs, and every launch setting, by architecture and shape."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxtensor._backends.interface import Device, Problem, describe_device
-from mxtensor._backends.selection import cached_choice, forget_choices
-from mxtensor._backends.triton.methods import DECODED, METHODS, PANELS, SCALED, obstacle
+from mxtensor._backends.selection import cached_choice
+from mxtensor._backends.triton.methods import DECODED, PANELS, SCALED, obstacle
 from mxtensor._backends.triton.support import triton_version
 from mxtensor._formats import Format
 from mxtensor._layouts import divide_up
@@ -68,21 +57,6 @@ FEWEST_ROWS_FOR_PANELS = {"sm_90": 2048, "sm_100": 2048, "cpu": math.inf}
 PROGRAMS_PER_PROCESSOR = 4  # What splitting the depth aims at, with up to 32 rows.
 MOST_SPLITS = 16
 
-_forced: CastTile | Tiling | None = None
-
-
-@contextmanager
-def override(setting: CastTile | Tiling) -> Iterator[None]:
-    """Uses `setting` instead of the table, in every thread, for the problems that it can run."""
-    global _forced
-    previous, _forced = _forced, setting
-    forget_choices()
-    try:
-        yield
-    finally:
-        _forced = previous
-        forget_choices()
-
 
 def device_of(tensor: Tensor) -> Device:
     return describe_device(tensor.device)
@@ -112,11 +86,8 @@ def _typical_rows(problem: Problem) -> int:
 def objection(method: str, problem: Problem) -> str | None:
     """Why a method other than DECODED cannot run a product, or is not the one to."""
     device = problem.device
-    reason = obstacle(method, problem, device)
-    if reason is not None:
+    if reason := obstacle(method, problem, device):
         return reason
-    if isinstance(_forced, Tiling):
-        return None if _forced.method == method else f"the {_forced.method} method is forced"
     fewest: float = FEWEST_ROWS[method]
     if method == PANELS:
         fewest = FEWEST_ROWS_FOR_PANELS.get(_family(device), fewest)
@@ -149,7 +120,8 @@ def _adapted(base: Tiling, problem: Problem) -> Tiling:
     return base._replace(depth=max(base.depth >> halvings, 64))
 
 
-def _from_table(method: str, problem: Problem) -> Tiling:
+@cached_choice
+def tiling(method: str, problem: Problem) -> Tiling:
     family = _family(problem.device)
     if method == DECODED:
         entries = DECODED_TILINGS[family]
@@ -163,17 +135,10 @@ def _from_table(method: str, problem: Problem) -> Tiling:
     return PANEL_TILING
 
 
-@cached_choice
-def tiling(method: str, problem: Problem) -> Tiling:
-    return _forced if isinstance(_forced, Tiling) and _forced.method == method else _from_table(method, problem)
-
-
 def cast_tile(
     operation: str, device: Device, rows: int, length: int, transposed: bool, paired: Format | None = None
 ) -> CastTile:
     """`transposed` says that memory runs down the rows. `paired` is the format, if it is encoded from pairs."""
-    if isinstance(_forced, CastTile):
-        return _forced
     if not device.arch:  # The interpreter's cost is mostly per program.
         return CastTile(8, 1024) if rows <= 8 else CastTile(64, 128)
     if transposed:
@@ -189,8 +154,6 @@ def cast_tile(
 
 def dual_cast_tile(device: Device, dtype: torch.dtype, is_paired: bool, is_heavy: bool) -> CastTile:
     """A cast `is_heavy` if it divides, transforms or draws noise, which takes many registers for each value."""
-    if isinstance(_forced, CastTile):
-        return _forced
     if not device.arch or (is_paired and not is_heavy):
         return CastTile(128, 128, 4, 16)
     return CastTile(64, 64, 8, dtype.itemsize) if is_heavy else CastTile(64, 64, 4, 2 * dtype.itemsize)
@@ -214,19 +177,7 @@ def _neighbours(base: Tiling, problem: Problem) -> list[Tiling]:
     return steps
 
 
-def candidates(problem: Problem) -> list[CastTile] | list[Tiling]:
-    """The settings worth timing, with the table's own first. For a cast, that is the one for contiguous rows."""
-    if problem.operation != "product":
-        own = cast_tile(problem.operation, problem.device, problem.rows, problem.depth, False)
-        others = [(4, 512, 4), (16, 128, 4), (32, 256, 8), (64, 128, 4), (32, 128, 2), (128, 64, 8)]
-        return list(dict.fromkeys([own, *(CastTile(*tile) for tile in others)]))
-    possible = [method for method in METHODS if obstacle(method, problem, problem.device) is None]
-    chosen = next(method for method in possible if method == DECODED or objection(method, problem) is None)
-    bases = [_from_table(method, problem) for method in (chosen, *possible)]
-    return list(dict.fromkeys([*bases, *(step for base in bases for step in _neighbours(base, problem))]))
-
-
 def alternatives(method: str, problem: Problem) -> list[Tiling]:
     """One method's settings that are worth timing against the table's."""
-    base = _from_table(method, problem)
+    base = tiling(method, problem)
     return [step for step in dict.fromkeys(_neighbours(base, problem)) if step != base]
