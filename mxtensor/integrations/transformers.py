@@ -24,6 +24,7 @@ from mxtensor._checkpoint.streaming import Quantization
 from mxtensor._extras import require
 from mxtensor._formats import Format
 from mxtensor._model.naming import ModelMap
+from mxtensor._quantization.calibration.running import substituted
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import carry_out
 from mxtensor._quantization.plan import Request, checked_method, plan
@@ -121,10 +122,11 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
             return
         files = [Path(file) for file in checkpoint_files]
         checkpoint = assemble(files[0].parent, None, {file: read_weights(file) for file in files}, {}, {})
-        names = ModelMap(model)
         entries = checkpoint.entries
-        if not self.pre_quantized:
-            entries = Quantization(entries, names, self._request(), Native()).entries
+        with _tied(model):
+            names = ModelMap(model)
+            if not self.pre_quantized:
+                entries = Quantization(entries, names, self._request(), Native()).entries
         self._loaders = {
             name: loader
             for name, loader in loaders(entries, names, checkpoint.notes).items()
@@ -180,6 +182,13 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
             warnings.warn(note, stacklevel=3)
         model._weight_conversions = []  # The names are those of a checkpoint already.
         return stored, layout.metadata({name: Form.of(tensor) for name, tensor in tensors.items()})
+
+
+def _tied(model: Any) -> Any:
+    """transformers ties weights only after loading them, but the plan must see the ties as `convert` would."""
+    weights = ModelMap(model).weights
+    ties = [pair for pair in model.all_tied_weights_keys.items() if weights.keys() >= set(pair)]
+    return substituted((weights[alias], weights[source].tensor) for alias, source in ties)
 
 
 def _attach_quantizer(model: Any) -> None:

@@ -113,6 +113,47 @@ def test_a_starved_expert_falls_back_to_search_and_is_reported(stacked):
     assert_equal(actual[2]._input_scale, actual[0]._input_scale)
 
 
+@pytest.mark.parametrize("format", ["fp8", "fp8_tensor", "fp8_block"])
+def test_gptq_rounds_under_float_scales_and_keeps_them(format):
+    original, (unseen, *batches) = nn.Sequential(nn.Linear(300, 140, bias=False)), low_rank(5, width=300)
+    original[0].weight.data *= torch.linspace(0.1, 3, 300) * torch.linspace(1, 5, 140)[:, None]
+    (model, report), (nearest, _) = converted(original, format, calibration=batches), converted(original, format)
+    assert report.converted["0.weight"].method == "gptq"
+    assert_equal(model[0].weight.scale, nearest[0].weight.scale)
+    assert error_of(model, original, unseen) < 0.5 * error_of(nearest, original, unseen)
+
+
+def test_a_format_with_nothing_to_search_is_rounded_to_nearest():
+    original = Routed(stacked=False)
+    model, report = converted(original, "fp8", calibration=low_rank(2))
+    assert [w.method for w in report.converted.values()] == ["gptq", "gptq", "rtn"]
+    assert "fell back to rtn" in report.notes["experts.2.weight"]
+    searched, report = converted(original, "fp8", method="search")
+    assert {w.method for w in report.converted.values()} == {"rtn"}
+    for weight in (model.experts[2].weight, searched.experts[2].weight):
+        assert_same_bytes(weight, mx.quantize(original.experts[2].weight, "fp8"))
+
+
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_tensor"])
+def test_fp8_activations_take_a_static_scale(format, method):
+    batches = low_rank(2)
+    layer = converted(mlp(), format, format, method=method, calibration=batches)[0][0]
+    scale = 2 * torch.cat(batches).abs().max() / 448
+    assert layer.weight._input_scale.unique().item() == pytest.approx(scale.item())
+    x = batches[0] * 8  # Beyond the calibrated range, so that it clips as no dynamic scale would.
+    rounded = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    assert relative_error(rounded, x) > 0.1
+    assert relative_error(layer(x), F.linear(rounded, layer.weight.dequantize(), layer.bias)) < 1e-3
+
+
+def test_activations_in_tiles_stay_dynamic():
+    model, report = converted(mlp(), "fp8_block", "fp8_block", calibration=low_rank(1))
+    assert model[0].weight.activations == "fp8_block" and model[0].weight._input_scale is None and not report.notes
+    with pytest.raises(ValueError, match="uses calibration data only for"):
+        converted(mlp(), "fp8_block", "fp8_block", method="rtn", calibration=low_rank(1))
+
+
 def test_each_layer_is_fed_by_the_quantized_layers_before_it():
     original, batches = mlp(), low_rank(2)
     model, _ = converted(original, "mxfp4", "nvfp4", calibration=batches)
