@@ -5,17 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from mxtensor._checkpoint.entries import Entry, Form, natural_order
 from mxtensor._checkpoint.experts import split_experts
 from mxtensor._checkpoint.files.folders import CONFIG, INDEX, WEIGHTS
-from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout, Modules, Recipe
-from mxtensor._model.fused import fused_sets
+from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
+from mxtensor._checkpoint.servers import listed_modules, server_notes
 from mxtensor._model.naming import ModelMap
 
 DEFAULT_SHARD_SIZE = "2GB"
@@ -77,12 +74,11 @@ def plan_output(
             layout.check(name, entry.form)
         output.entries[name] = entry
     _plan_shards(output, limit)
-    config, modules = dict(config), _modules(output, names)
+    config, modules = dict(config), listed_modules(output.entries, output.origins, names)
     if modules.packed:
         config["quantization_config"] = layout.describe(modules)
         output.documents |= layout.extra_files(modules)
-        output.notes += layout.remarks(modules) + (_broken_groups(output) if layout.splits_experts else [])
-        output.notes += _unreadable(output, names, modules) if layout.name == "compressed-tensors" else []
+        output.notes += layout.remarks(modules) + server_notes(layout, output.entries, output.origins, names, modules)
     if config:
         output.documents[CONFIG] = config
     return output
@@ -120,45 +116,3 @@ def _plan_shards(output: Output, limit: int) -> None:
             "metadata": {"total_size": sum(map(output.size, output.entries))},
             "weight_map": shard_of,
         }
-
-
-def _modules(output: Output, names: ModelMap) -> Modules:
-    """Loaders match these against their own names for modules, so both the stored and the model's are listed."""
-    modules = Modules({}, [], [])
-    for name, entry in output.entries.items():
-        form, origin = entry.form, output.origins[name]
-        place, weight = names.place(origin), names.weight(origin)
-        is_experts = place is not None and names.holds_experts(place.name)
-        own = [] if weight is None or is_experts else [use.name for use in weight.uses]
-        own += place.converter.made_with(place.name) if place and place.converter else []
-        layers = [n.removesuffix(".weight") for n in dict.fromkeys([name, *own]) if n.endswith(".weight")]
-        if form.format:
-            # A tied layer only borrows the weight, and has no parts of its own.
-            tied = {use.layer for use in weight.uses if use.name != place.name} if weight and place else set()
-            kept = [layer for layer in layers if layer not in tied]
-            modules.packed.setdefault(Recipe(form.format, form.activations), []).extend(kept or [name])
-            modules.dense.extend(layer for layer in layers if layer not in kept)
-            if weight and not is_experts and not isinstance(weight.uses[0].module, nn.Linear):
-                modules.unusual.extend(kept)
-        elif place and is_experts and len(form.shape) == 3:
-            modules.dense.append(f"{place.name.rpartition('.')[0]}.*")
-        elif len(form.shape) == 2:
-            modules.dense.extend(layers)
-    packed = {layer for layers in modules.packed.values() for layer in layers}
-    return modules._replace(dense=[layer for layer in dict.fromkeys(modules.dense) if layer not in packed])
-
-
-def _unreadable(output: Output, names: ModelMap, modules: Modules) -> list[str]:
-    split = (name for name, origin in output.origins.items() if name != origin and names.is_foreign(name))
-    example = next(chain(modules.unusual, split), None)
-    if example is None or names.host.library is None:
-        return []
-    return [f"transformers' own loader cannot read packed layers such as {example}; load them with mxtensor.load"]
-
-
-def _broken_groups(output: Output) -> list[str]:
-    return [
-        f"servers that run {' and '.join(members)} as one layer will refuse them, since they are not packed alike"
-        for members in fused_sets(name for name, entry in output.entries.items() if len(entry.form.shape) == 2)
-        if len({output.entries[name].form.recipe for name in members}) > 1
-    ]
