@@ -15,6 +15,7 @@ EXPERTS = re.compile("expert|grouped|moe( |$)", re.IGNORECASE)  # In a stack's m
 STORED_EXPERTS = re.compile(r"expert|moe\b")  # In a path, where there is no class to go by.
 EXPERT_OUTPUT = re.compile("down|w2|out")  # The stack that maps back to the model's width.
 EXPERT_NUMBER = re.compile(r"(?<=experts\.)[a-z_]*\d+(?=\.)")  # Where each expert is a module of its own.
+GROUPED_CALL = re.compile("grouped_mm(?!_can_dispatch)")  # Every transformers model has a method of that other name.
 # The layers that a stack holds for each expert: their usual names, and then Mixtral's.
 EXPERT_LAYERS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mxtensor._model import families
 from mxtensor._model.memory import release_file_pages
+from mxtensor._model.products import calls_grouped_mm
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.copies import in_preferred_layout
 
@@ -130,8 +131,9 @@ def _classify(path: str, module: nn.Module, attribute: str, tensor: Tensor) -> t
 
 
 def _holds_experts(path: str, module: nn.Module, attribute: str) -> bool:
+    """The module's attributes and its code are asked before its names."""
     words = f"{path.rpartition('.')[2]} {type(module).__name__} {attribute}"
-    return hasattr(module, "is_transposed") or bool(families.EXPERTS.search(words))
+    return hasattr(module, "is_transposed") or calls_grouped_mm(module) or bool(families.EXPERTS.search(words))
 
 
 def _inputs_come_first(module: nn.Module, attribute: str, tensor: Tensor) -> bool:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
 
 from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._model.fused import sharing_sets
-from mxtensor._model.weights import Role, Use, Weight, find_weights
+from mxtensor._model.weights import Use, Weight, find_weights
 from mxtensor._quantization.choice import Filter, skip_reasons
 from mxtensor._quantization.report import folded, format_sections, format_shape
 from mxtensor.training._intercept import TARGETS, Target, converted_forward
@@ -57,7 +55,7 @@ def convert(
     """
     _check_model(model)
     report = Report(as_recipe(recipe))
-    weights = [_with_own_experts(weight) for weight in find_weights(model)]
+    weights = find_weights(model)
     report.skipped = skip_reasons([_LocalWeight(weight.uses) for weight in weights], include, exclude)
     chosen: list[tuple[Weight, list[Use]]] = []
     attention_outputs = {id(each.out_proj) for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
@@ -108,31 +106,6 @@ def _install(module: nn.Module, target: Target) -> None:
     vars(module)[TARGETS] = (*others, target)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-
-
-def _calls_grouped_mm(module: nn.Module) -> bool:
-    members = [member for base in type(module).__mro__ for member in vars(base).values()]
-    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
-    return any(
-        "grouped_mm" in name for each in filter(inspect.isfunction, functions) for name in _names_in(each.__code__)
-    )
-
-
-def _with_own_experts(weight: Weight) -> Weight:
-    """A stack in a module that calls `grouped_mm` holds experts, whatever its name."""
-
-    def reviewed(use: Use) -> Use:
-        is_stack = use.role is Role.UNKNOWN and weight.tensor.dim() == 3 and "bias" not in use.attribute
-        return use._replace(role=Role.EXPERTS) if is_stack and _calls_grouped_mm(use.module) else use
-
-    return Weight(tuple(map(reviewed, weight.uses)))
-
-
 def _obstacle(use: Use, attention_outputs: set[int]) -> str | None:
     module = use.module
     if isinstance(module, nn.MultiheadAttention) or id(module) in attention_outputs:
@@ -146,7 +119,7 @@ def _obstacle(use: Use, attention_outputs: set[int]) -> str | None:
 
 def _peers(weights: Sequence[Weight], recipe: Recipe) -> dict[str, tuple[tuple[nn.Module, str], ...]]:
     """The siblings with which `mxtensor.convert` would share each weight's global scale."""
-    if not recipe.quantization_aware or not format_of(recipe).has_global_scale:
+    if not recipe.quantization_aware or format_of(recipe).outer_scale != "matrix":
         return {}
     uses = {weight.name: weight.uses[0] for weight in weights}
     return {

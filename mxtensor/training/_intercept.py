@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mxtensor._compat import constant_when_compiled
+from mxtensor._model.products import Followed, Product, product_of, transposed
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor.training._products import autocast, grouped_among, linear_among
 from mxtensor.training._recipe import Recipe
@@ -29,7 +30,7 @@ class Target(NamedTuple):
 
     attribute: str
     recipe: Recipe
-    peers: tuple[tuple[nn.Module, str], ...] = ()  # The weights that share its NVFP4 global scale.
+    peers: tuple[tuple[nn.Module, str], ...] = ()  # The weights that share its global scale.
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear_among(x, weight, bias, self.recipe, self._peers_like(weight))
@@ -43,13 +44,6 @@ class Target(NamedTuple):
         return [peer for peer in peers if peer.shape[:-2] == weight.shape[:-2]]
 
 
-# What a forward pass may do to a weight on its way to a product.
-VIEWS = frozenset(
-    "__get__ __getitem__ bfloat16 chunk clone contiguous flatten float half index_select movedim mT narrow permute "
-    "reshape select split squeeze swapaxes t T to transpose type_as unbind unflatten unsqueeze view view_as".split()
-)
-
-
 @constant_when_compiled
 def _show_grouped_mm_to_modes() -> None:
     """torch.compile offers a mode only the functions on its list, which lacks this one. Eager mode offers it."""
@@ -59,113 +53,56 @@ def _show_grouped_mm_to_modes() -> None:
 
 
 class Interceptor(TorchFunctionMode):
-    """Follows weights through views and casts. Each handler returns None for a product that holds none."""
+    """Runs each product that holds a converted weight, or a view or a cast of one, by that weight's recipe."""
 
     def __init__(self, module: nn.Module, targets: list[Target]) -> None:
         super().__init__()
-        self.followed = [(getattr(module, target.attribute), target) for target in targets]
-        self.reached: list[str] = []  # Weights that met a product.
+        weights = [(getattr(module, target.attribute), target) for target in targets]
         if not torch.compiler.is_compiling():  # A DTensor's to_local() is a view of its inner tensor.
-            self.followed += [(each._local_tensor, target) for each, target in self.followed if is_sharded(each)]
-
-    def target_of(self, operand: object) -> Target | None:
-        if isinstance(operand, Tensor):
-            for tensor, target in self.followed:
-                if tensor is operand:
-                    return target
-        return None
-
-    def take(self, operand: object) -> Target | None:
-        target = self.target_of(operand)
-        if target is not None:
-            self.reached.append(target.attribute)
-        return target
+            weights += [(each._local_tensor, target) for each, target in weights if is_sharded(each)]
+        self.followed = Followed(weights)
+        self.reached: list[str] = []  # Weights that met a product.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # By name, since eager mode and torch.compile present different objects for one call.
         name = getattr(func, "__name__", "")
-        if name in HANDLERS and "out" not in kwargs:
-            result = HANDLERS[name](self, *args, **kwargs)
-            if result is not None:
-                return result
+        if (product := product_of(name, args, kwargs)) is not None:
+            for operand, is_left in product.sides():
+                target = self.followed.owner(operand)
+                if target is not None and (out := _quantized(product, target, is_left)) is not None:
+                    self.reached.append(target.attribute)
+                    return out if product.out_dtype is None else out.to(product.out_dtype)
         result = func(*args, **kwargs)
-        if name in VIEWS and args and (target := self.target_of(args[0])) is not None:
-            for view in result if isinstance(result, (tuple, list)) else (result,):
-                if isinstance(view, Tensor):
-                    self.followed.append((view, target))
+        self.followed.follow(name, args, result)
         return result
 
 
-def _linear(mode: Interceptor, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    target = mode.take(weight) if weight.dim() == 2 else None
-    return None if target is None else target.linear(input, weight, bias)
-
-
-def _batched(mode: Interceptor, a: Tensor, b: Tensor, autocasts: bool) -> Tensor | None:
-    def tokens(x: Tensor) -> Tensor:
-        return autocast(x) if autocasts else x
-
-    if (target := mode.take(b)) is not None:
-        return target.grouped_mm(tokens(a), b)
-    if (target := mode.take(a)) is not None:
-        return target.grouped_mm(tokens(b).transpose(1, 2), a.transpose(1, 2)).transpose(1, 2).contiguous()
-    return None
-
-
-def _matmul(mode: Interceptor, input: Tensor, other: Any = None, *, mat2: Any = None) -> Tensor | None:
-    other = mat2 if other is None else other
-    if other.dim() == 2 and (target := mode.take(other)) is not None:
-        return target.linear(input, other.t())
-    if input.dim() == 2 and (target := mode.take(input)) is not None:
-        if other.dim() == 1:
-            return target.linear(other, input)
-        return target.linear(other.transpose(-2, -1), input).transpose(-2, -1).contiguous()
-    if input.dim() == other.dim() == 3 and input.shape[0] == other.shape[0]:
-        return _batched(mode, input, other, autocasts=True)
-    return None
-
-
-def _addmm(mode: Interceptor, input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    if mat2.dim() == 2 and input.shape == mat2.shape[1:] and beta == alpha == 1:
-        if (target := mode.take(mat2)) is not None:
-            return target.linear(mat1, mat2.t(), input)
-    out = _matmul(mode, mat1, mat2)
-    if out is None:
-        return None
-    return out * alpha if beta == 0 else (out * alpha + input * beta).to(out.dtype)
-
-
-def _baddbmm(mode: Interceptor, input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Tensor | None:
-    return _addmm(mode, input, batch1, batch2, **factors)
-
-
-def _grouped_mm(
-    mode: Interceptor, a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
-) -> Tensor | None:
-    if bias is not None:  # torch refuses it.
-        return None
-    if a.dim() == b.dim() == 3 and offs is None:
-        out = _batched(mode, a, b, autocasts=False)
+def _quantized(product: Product, target: Target, weight_is_left: bool) -> Tensor | None:
+    """None for a product that is left to torch."""
+    inputs, weight = product.oriented(weight_is_left)
+    addend = product.addend
+    if product.is_grouped:
+        if addend is not None:  # torch refuses it.
+            return None
+        out = target.grouped_mm(inputs, transposed(weight), product.offsets)
+    elif weight.dim() == 2:
+        if (
+            addend is not None
+            and addend.shape == weight.shape[:1]
+            and not weight_is_left
+            and product.beta == product.alpha == 1
+        ):
+            return target.linear(inputs, weight, addend)
+        out = target.linear(inputs, weight)
+    elif inputs.dim() == weight.dim() == 3 and inputs.shape[0] == weight.shape[0]:
+        out = target.grouped_mm(autocast(inputs), transposed(weight))
     else:
-        target = mode.take(b) or mode.take(a)
-        out = None if target is None else target.grouped_mm(a, b, offs)
-    return out if out is None or out_dtype is None else out.to(out_dtype)
-
-
-def _functional_grouped_mm(mode: Interceptor, mat_a: Tensor, mat_b: Tensor, **options: Any) -> Tensor | None:
-    return _grouped_mm(mode, mat_a, mat_b, **options)
-
-
-HANDLERS: dict[str, Callable[..., Tensor | None]] = {
-    **dict.fromkeys(("matmul", "__matmul__", "mm", "bmm"), _matmul),
-    "linear": _linear,
-    "addmm": _addmm,
-    "baddbmm": _baddbmm,
-    "grouped_mm": _functional_grouped_mm,
-    "_grouped_mm": _grouped_mm,
-    "grouped_mm_fallback": _grouped_mm,  # What transformers calls when it compiles a model that is not bfloat16.
-}
+        return None
+    if weight_is_left and out.dim() > 1:
+        out = transposed(out).contiguous()
+    if addend is None:
+        return out
+    return out * product.alpha if product.beta == 0 else (out * product.alpha + addend * product.beta).to(out.dtype)
 
 
 def converted_forward(module: nn.Module, previous: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
