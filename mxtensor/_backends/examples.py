@@ -44,7 +44,7 @@ def sample(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _global_scale(x: Tensor, format: Format) -> Tensor | None:
-    return reference.global_scale_for(reference.row_maxima(x)) if format.has_global_scale else None
+    return reference.global_scale_for(reference.row_maxima(x), format=format) if format.has_outer_scale else None
 
 
 def sample_packed(format: Format, *shape: int) -> Packed:
@@ -132,7 +132,7 @@ def _example_cast(problem: Problem, x: Tensor, format: Format) -> DualCast:
         *(x, offsets, None, None, None, format, problem.rule or format.default_rule),
         *(True, True, False, False, format.block if offsets is None else group_alignment(format, problem.device)),
     )
-    if not format.has_global_scale:
+    if not format.has_outer_scale:
         return cast
     column_global = 0.01 + sample(cast.groups, 1, 1).abs() / 100
     return cast._replace(row_global=torch.full((len(x), 1), 0.01, dtype=torch.float32), column_global=column_global)

@@ -109,8 +109,8 @@ class Product(NamedTuple):
     """`a @ b.T`, summed in float32 and finished by `epilogue`.
 
     `a` is (rows, depth): dense, or packed in canonical order. A dense `a` with `a_format` set is
-    quantized first, by that format's default rule; NVFP4 then takes `a_global`, (rows, 1), or else
-    one dynamic global scale per row. `b` is (columns, depth), blocked along depth. With `across`
+    quantized first, by that format's default rule; its outer scale is `a_global`, (rows, 1), or else
+    a dynamic one for each row. `b` is (columns, depth), blocked along depth. With `across`
     it is (depth, columns), blocked along columns, and the product is `a @ b`.
 
     With `offsets`, int32 (groups,), `b` is a stack and rows `offsets[g - 1]` to `offsets[g]` meet

@@ -56,7 +56,7 @@ def _weight(problem: Problem, generator: torch.Generator) -> Packed:
     format = problem.format
     assert format is not None
     values = _varied(problem.columns, problem.depth, generator) / problem.depth**0.5
-    scale = reference.global_scale_for(values.abs().amax()) if format.has_global_scale else None
+    scale = reference.global_scale_for(values.abs().amax(), format=format) if format.has_outer_scale else None
     rows = (problem.columns, 1)
     parts = reference.quantize(values, format, format.default_rule, None if scale is None else scale.expand(rows))
     if problem.groups is not None:  # Each expert holds the same rows, in an order of its own.

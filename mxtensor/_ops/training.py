@@ -150,7 +150,7 @@ plain_product = library.define(
 )
 # An operator, so that a compiler cannot turn its division into a multiplication and move a block's rounding.
 global_scale_for = library.define(
-    "global_scale_for(Tensor maxima, str? rule=None) -> Tensor",
-    lambda maxima, rule=None: reference.global_scale_for(maxima, rule).contiguous(),
-    lambda maxima, rule=None: maxima.new_empty(maxima.shape),
+    'global_scale_for(Tensor maxima, str? rule=None, str format="nvfp4") -> Tensor',
+    lambda maxima, rule=None, name="nvfp4": reference.global_scale_for(maxima, rule, Format.named(name)).contiguous(),
+    lambda maxima, *others: maxima.new_empty(maxima.shape),
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._formats import FORMATS
+from mxtensor._formats import FORMATS, Format
 from mxtensor._layouts import Packed
 from mxtensor._ops import casts
 from mxtensor._ops.training import global_scale_for
@@ -108,12 +108,20 @@ class Layer(torch.autograd.Function):
         return grad_x, grad_weight, _bias_gradient(ctx, grad), None, None, None, None
 
 
+def _pack(x: Tensor, format: Format, rule: str, maxima: Tensor | None = None) -> Packed:
+    """Any outer scale follows `maxima`, or else each row's own."""
+    outer = None
+    if format.has_outer_scale:
+        outer = global_scale_for(casts.row_maxima(x) if maxima is None else maxima, rule, format.name)
+        outer = outer.expand(*x.shape[:-1], 1)
+    return casts.pack(x, format, rule, outer)
+
+
 def _pack_as_converted(weight: Tensor, recipe: Recipe, maximum: Tensor | None) -> Packed:
-    format, global_scale = FORMATS[recipe.format], None
-    if format.has_global_scale:
-        maximum = matrix_maxima(casts.row_maxima(weight)) if maximum is None else maximum
-        global_scale = global_scale_for(maximum, recipe.scale_rule).expand(*weight.shape[:-1], 1)
-    return casts.pack(weight, format, recipe.scale_rule or format.default_rule, global_scale)
+    format = FORMATS[recipe.format]
+    if format.outer_scale == "matrix" and maximum is None:
+        maximum = matrix_maxima(casts.row_maxima(weight))
+    return _pack(weight, format, recipe.scale_rule or format.default_rule, maximum)
 
 
 class QuantizationAwareLayer(torch.autograd.Function):
@@ -135,8 +143,8 @@ class QuantizationAwareLayer(torch.autograd.Function):
         saved_x: Operand = x if wanted[1] else None
         format = None if recipe.activations is None else FORMATS[recipe.activations]
         if wanted[1] and format is not None:
-            global_scale = global_scale_for(casts.row_maxima(x)) if format.has_global_scale else None
-            saved_x = casts.pack(x, format, format.default_rule, global_scale)
+            # Tokens share no scale, so where rows would, each is a matrix of its own.
+            saved_x = _pack(x[:, None] if format.block_rows > 1 else x, format, format.default_rule)
         _save(ctx, saved_x, None if not wanted[0] else weight if recipe.recast_weights else packed, offsets, maximum)
         return multiply(x, packed, offsets, x.dtype, bias, a_format=format)
 
@@ -148,7 +156,7 @@ class QuantizationAwareLayer(torch.autograd.Function):
             packed = _pack_as_converted(weight, ctx.recipe, maximum) if ctx.recipe.recast_weights else weight
             grad_x = multiply(grad, packed, offsets, grad.dtype, across=True)
         if x is not None:
-            x = casts.unpack(x, grad.dtype) if isinstance(x, Packed) else x
+            x = casts.unpack(x, grad.dtype).flatten(0, -2) if isinstance(x, Packed) else x
             grad_weight = _weight_gradient(ctx, grad, x, offsets)
         return grad_x, grad_weight, _bias_gradient(ctx, grad), None, None, None, None
 

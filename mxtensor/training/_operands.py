@@ -60,11 +60,11 @@ def cast(
     format, rule = format_of(recipe, is_gradient), recipe.scale_rule
     offsets, hadamard = offsets if by_column else None, hadamard and by_column
     row_global = column_global = seeds = None
-    if format.has_global_scale and is_weight:
+    if format.has_outer_scale and is_weight:
         shared = ops.global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
         shared = shared.expand(*x.shape[:-2], 1, 1)
         row_global, column_global = shared.expand(*x.shape[:-1], 1), shared.reshape(-1, 1, 1)
-    elif format.has_global_scale:
+    elif format.has_outer_scale:
         maxima = casts.row_maxima(x)
         row_global = ops.global_scale_for(maxima) if by_row else None
         if by_column:

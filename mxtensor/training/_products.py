@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: str | 
 
 
 def linear_among(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, peers: Sequence[Tensor]) -> Tensor:
-    """`linear`, for a weight that shares its NVFP4 global scale with `peers`."""
+    """`linear`, for a weight that shares its outer scale with `peers`."""
     _check_operands(x, weight)
     if x.dim() == 0 or weight.dim() != 2:
         raise RuntimeError(
@@ -65,7 +65,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | F
 
 
 def grouped_among(a: Tensor, b: Tensor, offs: Tensor | None, recipe: Recipe, peers: Sequence[Tensor]) -> Tensor:
-    """`grouped_mm`, for a stack whose matrices share their NVFP4 global scales with those of `peers`."""
+    """`grouped_mm`, for a stack whose matrices share their outer scales with those of `peers`."""
     _check_operands(a, b)
     dimensions = a.dim(), b.dim()
     if a.dim() not in (2, 3) or b.dim() not in (2, 3):
@@ -130,7 +130,7 @@ def _layer(
     if offsets is not None:
         check_offsets_shape(offsets, weight.shape[0])
     is_sharded, maximum = _sharded.is_sharded(weight), None
-    if format_of(recipe).has_global_scale and (peers or is_sharded):
+    if format_of(recipe).outer_scale == "matrix" and (peers or is_sharded):
         maximum = torch.stack([_largest(each).to(x.device) for each in (weight, *peers)]).amax(0)
 
     def local(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:

@@ -124,7 +124,7 @@ def left_operand(p: Product, problem: Problem) -> LeftOperand:
     """For a kernel that decodes only the weight. Quantized rows become bfloat16, which holds them exactly."""
     if problem.a_format is None:
         return lambda a, a_global: (aligned(a), 0)
-    expansion, has_scales = of_left(p, problem.depth, to_e4m3=False), problem.a_format.has_global_scale
+    expansion, has_scales = of_left(p, problem.depth, to_e4m3=False), problem.a_format.has_outer_scale
     value_bytes = 2 * problem.rows * problem.depth
     size = value_bytes + FACT_BYTES * problem.rows
 

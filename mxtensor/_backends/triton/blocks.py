@@ -82,7 +82,7 @@ def global_scale_for(maxima: tl.tensor) -> tl.tensor:
 @triton.jit
 def choose_scales(maxima: tl.tensor, global_scale: tl.tensor, F: tl.constexpr, RULE: tl.constexpr) -> tl.tensor:
     """Scale codes for block maxima; any code for one that is not finite. `global_scale` is None for MX."""
-    if F.has_global_scale:
+    if F.has_relative_scales:
         wanted = tl.div_rn(tl.div_rn(maxima, tl.full(maxima.shape, F.max, tl.float32)), global_scale)
         codes = encode(wanted, E4M3)
         if RULE.name == "floor":
@@ -154,7 +154,7 @@ def _divide(values: tl.tensor, divisors: tl.tensor, inverses: tl.tensor) -> tl.t
 @triton.jit
 def _in_steps(values: tl.tensor, scales: tl.tensor, global_scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """float32 values, divided by their scales."""
-    if F.has_global_scale:
+    if F.has_relative_scales:
         scaled = tl.div_rn(values, decode_scale(scales, F) * global_scale)
     elif F.max_exponent > 0:  # No scale is large enough to have a subnormal reciprocal.
         scaled = values * from_bits((254 - scales) << 23)
@@ -181,7 +181,7 @@ def _fp8_words_of(even: tl.tensor, odd: tl.tensor, F: tl.constexpr) -> tl.tensor
 @triton.jit
 def _words_of_pairs(pairs: tl.tensor, scales: tl.tensor, global_scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """For FP4 and FP8. A power of two scales bfloat16 exactly, unless the result is so small that its code is zero."""
-    if F.has_global_scale:
+    if F.has_relative_scales:
         factors, steps, inverses = _prepare_division(decode_scale(scales, F) * global_scale)
         even, odd = unpair(multiply(pairs, (bits_of(factors) >> 16) * BOTH))
         words = fp4_words(round_to_odd(_divide(even, steps, inverses), _divide(odd, steps, inverses)), pairs)
@@ -196,7 +196,7 @@ def _words_of_pairs(pairs: tl.tensor, scales: tl.tensor, global_scale: tl.tensor
 @triton.jit
 def _words_of_floats(blocks: tl.tensor, scales: tl.tensor, global_scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """For FP4 and FP8, in the same instructions."""
-    if F.has_global_scale:
+    if F.has_relative_scales:
         even, odd = split_neighbours(bits_of(blocks))
         signs = upper_halves(even, odd)
         factors, steps, inverses = _prepare_division(decode_scale(scales, F) * global_scale)
@@ -260,7 +260,7 @@ def quantize_blocks(
         scaled = _in_steps(blocks, scales, global_scale, F)
         words = _pack_words(encode(scaled, F) if noise is None else encode_stochastically(scaled, noise, F), F)
     words = _drop_non_finite(words, top, blocks.shape[2])
-    scales = tl.where(top < INFINITY_BITS, scales, 0x7F if F.has_global_scale else 0xFF)
+    scales = tl.where(top < INFINITY_BITS, scales, 0x7F if F.has_relative_scales else 0xFF)
     ROWS: tl.constexpr = blocks.shape[0]
     return tl.reshape(words, (ROWS, words.shape[1] * words.shape[2])), tl.reshape(scales, (ROWS, blocks.shape[1]))
 
@@ -274,5 +274,5 @@ def round_blocks(
     top = _block_maxima(blocks, PTX)
     scales = choose_scales(from_bits(top), global_scale, F, RULE)
     elements = nearest(_in_steps(blocks, scales, global_scale, F), F)
-    scales = tl.where(top < INFINITY_BITS, scales, 0x7F if F.has_global_scale else 0xFF)
-    return elements * (decode_scale(scales, F) * (1 / HEADROOM if F.has_global_scale else 1.0))
+    scales = tl.where(top < INFINITY_BITS, scales, 0x7F if F.has_relative_scales else 0xFF)
+    return elements * (decode_scale(scales, F) * (1 / HEADROOM if F.has_relative_scales else 1.0))

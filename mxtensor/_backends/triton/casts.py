@@ -89,7 +89,7 @@ def quantize_kernel(
     live = rows < row_count
     values = load_tile(x, matrix, first_row, row_count - first_row, start, length, ROWS, WIDTH, TRANSPOSED, RUN)
     blocks = tl.reshape(values, (ROWS, BLOCKS, F.block))
-    row_scale = row_values(global_scale, matrix, rows, live)[:, None, None] if F.has_global_scale else None
+    row_scale = row_values(global_scale, matrix, rows, live)[:, None, None] if F.has_relative_scales else None
     if rounded is None:
         words, scales = quantize_blocks(blocks, row_scale, F, RULE, PTX, REFINE)
         store_words(packed, matrix, rows, live, start, words, F)
@@ -121,7 +121,7 @@ def dequantize_kernel(
     values = tl.reshape(blocks * scales[:, :, None], (ROWS, WIDTH))
     if global_scale is not None:
         values *= row_values(global_scale, matrix, rows, live)[:, None]
-    elif F.has_global_scale:
+    elif F.has_relative_scales:
         values *= 1 / HEADROOM
     store_values(out, matrix, rows, live, start, packed.length, values)
 
@@ -247,7 +247,7 @@ def row_maxima(x: Tensor, as_global_scale: bool = False) -> Tensor:
 
 def _activation_scale(x: Tensor, format: Format, static: Tensor | None) -> Tensor | None:
     """The global scales under which a product quantizes `x`."""
-    return row_maxima(x, as_global_scale=True) if format.has_global_scale and static is None else static
+    return row_maxima(x, as_global_scale=True) if format.has_outer_scale and static is None else static
 
 
 def packed_operand(p: Product) -> Packed:

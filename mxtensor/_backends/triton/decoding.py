@@ -55,10 +55,10 @@ def _multiply_pairs(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 def _scaled(bits: tl.tensor, scales: tl.tensor, F: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The bfloat16 values of `_code_bits` under float32 `scales`: the even ones and the odd ones."""
     REBIAS: tl.constexpr = 126 + F.min_exponent
-    if F.has_global_scale:  # These scales are small enough to carry the rebiasing factor.
+    if F.has_relative_scales:  # These scales are small enough to carry the rebiasing factor.
         scales *= 2.0**REBIAS / HEADROOM
     if PTX:
-        if not F.has_global_scale:
+        if not F.has_relative_scales:
             bits = _multiply_pairs(bits, tl.full(bits.shape, ((127 + REBIAS) << 7) * BOTH, tl.int32))
         upper = bits_of(scales).to(tl.uint32) >> 16
         bits = _multiply_pairs(bits, (upper * BOTH).to(tl.int32))
@@ -66,7 +66,7 @@ def _scaled(bits: tl.tensor, scales: tl.tensor, F: tl.constexpr, PTX: tl.constex
         odd = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
         low, high = from_bits(bits << 16), from_bits(bits & UPPER)
-        if not F.has_global_scale:
+        if not F.has_relative_scales:
             low, high = low * 2.0**REBIAS, high * 2.0**REBIAS
         even, odd = truncate(low * scales), truncate(high * scales)
     return even, odd

@@ -130,7 +130,7 @@ def dual_cast_kernel(
     counters = matrix.to(tl.int64) * row_count + rows
     if by_row is not None:
         live = tl.arange(0, HEIGHT) < tokens
-        scale = row_values(row_global, matrix, rows, live)[:, None, None] if F.has_global_scale else None
+        scale = row_values(row_global, matrix, rows, live)[:, None, None] if F.has_relative_scales else None
         noise = None if seeds is None else in_blocks(noise_at(seeds, counters[:, None], columns[None, :]), F)
         words, scales = quantize_blocks(in_blocks(values, F), scale, F, ROW_RULE, PTX, None, SQUARE, noise)
         store_words(by_row, matrix, rows, live, start, words, F)
@@ -139,7 +139,7 @@ def dual_cast_kernel(
         values = hadamard(widen(tl.trans(values))) if HADAMARD else tl.trans(values)
         live = columns < length
         owner = group if groups is None else tl.minimum(group, groups.number - 1)
-        scale = row_values(column_global, owner, columns, live)[:, None, None] if F.has_global_scale else None
+        scale = row_values(column_global, owner, columns, live)[:, None, None] if F.has_relative_scales else None
         noise = None if seeds is None else in_blocks(noise_at(seeds + 1, counters[None, :], columns[:, None]), F)
         words, scales = quantize_blocks(in_blocks(values, F), scale, F, COLUMN_RULE, PTX, None, SQUARE, noise)
         if groups is not None:  # Bands that no group uses fill the room that is left over with zeros.
@@ -155,7 +155,7 @@ def dual_cast(cast: DualCast) -> Parts:
     if cast.offsets is not None and 0 in (cast.groups, rows):
         cast = cast.without_groups(outputs)
     device = settings.device_of(x)
-    is_heavy = format.has_global_scale or cast.hadamard or cast.seeds is not None
+    is_heavy = format.scale.is_relative or cast.hadamard or cast.seeds is not None
     is_paired = works_in_pairs(device, format, x.dtype)
     height, width, warps, run = settings.dual_cast_tile(device, x.dtype, is_paired, is_heavy)
     groups, slots, bands, matrices = None, 0, divide_up(rows, height), cast.groups

@@ -34,14 +34,14 @@ class Codec:
     max_code: int
     max: float
     block: int
-    has_global_scale: bool
+    has_relative_scales: bool  # E4M3 ones under an outer scale, and not powers of two.
 
 
 @cache
 def codec(format: Format) -> Codec:
     e = format.element
     limits = e.min_exponent, e.max_exponent, e.max_code, e.max
-    return Codec(e.name, e.bits, e.exponent_bits, e.mantissa_bits, *limits, format.block, format.has_global_scale)
+    return Codec(e.name, e.bits, e.exponent_bits, e.mantissa_bits, *limits, format.block, format.scale.is_relative)
 
 
 # The compiler wants global constants wrapped, and the interpreter cannot see through the wrapper.
@@ -138,7 +138,7 @@ def decode(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_scale(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    if F.has_global_scale:
+    if F.has_relative_scales:
         scales = decode(codes, E4M3)
     else:
         # The top mantissa bit turns code 0 into 2^-127 and code 255 into NaN.

@@ -39,9 +39,10 @@ def _scaled_obstacle(problem: Problem, device: Device) -> str | None:
 def _panels_obstacle(problem: Problem, device: Device) -> str | None:
     if problem.groups is not None:
         return "it cannot divide the rows into groups without reading their offsets on the host"
-    if problem.across and problem.format == NVFP4:
+    assert problem.format is not None
+    if problem.across and problem.format.has_outer_scale:
         return "the global scale may vary along the sum"
-    exact = (torch.bfloat16, torch.float16) if problem.format == NVFP4 else (torch.bfloat16,)
+    exact = (torch.bfloat16, torch.float16) if problem.format.scale.is_relative else (torch.bfloat16,)
     if problem.a_format is None and problem.dtype not in exact:
         return f"it has no exact tensor-core GEMM for {problem.dtype} times {problem.format}"
     return None

@@ -35,7 +35,7 @@ def _load_blocks(
     SWIZZLED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     scales = load_scales(packed, matrix, rows, live, start, DEPTH, F, SWIZZLED)
-    if F.has_global_scale:
+    if F.has_relative_scales:
         scales = scales.to(tl.float8e4nv, bitcast=True)
     return load_bytes(packed, matrix, rows, live, start, DEPTH, F), scales
 

@@ -23,7 +23,7 @@ def shifted_codes(
     codes: tl.tensor, offset: tl.tensor, global_scale: tl.tensor, F: tl.constexpr, RULE: tl.constexpr
 ) -> tl.tensor:
     shifted = codes + offset
-    if F.has_global_scale:
+    if F.has_relative_scales:
         largest = decode_scale(tl.minimum(tl.maximum(shifted, 0), 0x7E), F) * F.max * global_scale
         usable = (shifted >= 1) & (shifted <= 0x7E) & (largest <= RULE.largest)
     else:
@@ -35,7 +35,7 @@ def shifted_codes(
 def errors_under(codes: tl.tensor, start: tl.tensor, sizes: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """Each block's squared error. `sizes` are its magnitudes in steps of the scale `start`."""
     UNIT: tl.constexpr = 2.0 ** (10 + F.mantissa_bits - F.max_exponent)
-    if F.has_global_scale:
+    if F.has_relative_scales:
         scale, start_scale = decode_scale(codes, F), decode_scale(start, F)
         down, up = tl.div_rn(start_scale, scale), tl.div_rn(scale, start_scale)
     else:
@@ -53,9 +53,9 @@ def errors_under(codes: tl.tensor, start: tl.tensor, sizes: tl.tensor, F: tl.con
 def searched_codes(
     blocks: tl.tensor, start: tl.tensor, global_scale: tl.tensor, F: tl.constexpr, RULE: tl.constexpr
 ) -> tl.tensor:
-    FIRST: tl.constexpr = NV_FIRST if F.has_global_scale else MX_FIRST
-    END: tl.constexpr = NV_END if F.has_global_scale else MX_END
-    if F.has_global_scale:
+    FIRST: tl.constexpr = NV_FIRST if F.has_relative_scales else MX_FIRST
+    END: tl.constexpr = NV_END if F.has_relative_scales else MX_END
+    if F.has_relative_scales:
         sizes = tl.div_rn(tl.abs(blocks), decode_scale(start, F) * global_scale)
     else:
         sizes = tl.abs(blocks) * decode_scale(254 - start, F)

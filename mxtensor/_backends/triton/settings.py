@@ -114,7 +114,7 @@ def _adapted(base: Tiling, problem: Problem) -> Tiling:
     if problem.format.element.bits == 6 and _family(problem.device) == "sm_100" and (triton_version() or ()) < (3, 9):
         return Tiling(min(base.rows, 32), 32, 64, 2, 2)  # Triton 3.6 fails to compile these for tcgen05.
     if problem.across or problem.format.element.bits == 6 or (wide_rows and base.rows > 16):
-        may_be_split = wide_rows or (problem.across and problem.format.has_global_scale)
+        may_be_split = wide_rows or (problem.across and problem.format.has_outer_scale)
         return Tiling(min(max(base.rows, 16), 64), 64, 32 if may_be_split and base.rows > 32 else 64, 4, 2)
     halvings = wide_rows + (problem.format.element.bits == 8)
     return base._replace(depth=max(base.depth >> halvings, 64))

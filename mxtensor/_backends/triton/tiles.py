@@ -364,7 +364,7 @@ def store_scales(
     blocks = first_block + tl.arange(0, scales.shape[1])
     mask = live[:, None] & (blocks < packed.blocks)[None, :]
     if SWIZZLED:
-        if F.has_global_scale:  # The padding was loaded as zeros, whose MX scale code is zero already.
+        if F.has_relative_scales:  # The padding was loaded as zeros, whose MX scale code is zero already.
             scales = tl.where(mask, scales, 0)
         mask = (blocks < (packed.blocks + 3) // 4 * 4)[None, :]
     tl.store(scale_addresses(packed, matrix, rows, blocks, SWIZZLED), scales.to(tl.uint8), mask)
