@@ -1,8 +1,8 @@
 // Prepares the left operand of a product, row by row, in the form that its kernel reads.
 #pragma once
 
-#include "blocks.h"
 #include "fixed.h"
+#include "fp8.h"
 
 namespace mx {
 namespace {
@@ -142,6 +142,10 @@ inline bool prepare_exact(const Product& p, PackedRow source, Byte* row) {
 inline PackedRow quantize_row(const Product& p, Index row, float* values, Byte* spare) {
   const Packed& target = p.a_packed;
   PackedRow packed = {spare, spare + round_up(p.depth, SPAN), 1};
+  if (is_fp8(target.type)) {
+    const float* given = target.global ? target.global + row * target.global_row_stride : nullptr;
+    return quantize_fp8_row(target.type, values, p.depth, given, packed);
+  }
   if (target.global) {
     packed.global = target.global[row * target.global_row_stride];
   } else if (target.type == Type::nvfp4) {
@@ -175,7 +179,7 @@ inline RowForm prepare_row(const Product& p, Index row, bool rounds, Byte* work,
     if (prepare_exact(p, packed, prepared)) return RowForm::exact;
     // Short of their global scale, the values have few enough bits to round exactly.
     global = packed.global;
-    with_format(p.a_packed.type, [&](auto format) {
+    with_any_format(p.a_packed.type, [&](auto format) {
       decode_blocks<decltype(format)>({packed.data, packed.scale, 1}, p.depth, values);
     });
   }

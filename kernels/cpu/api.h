@@ -9,7 +9,7 @@ namespace mx {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-constexpr Index ABI_VERSION = 2;
+constexpr Index ABI_VERSION = 3;
 
 enum class Type : Index {
   none,
@@ -23,6 +23,9 @@ enum class Type : Index {
   mxfp4,
   mxint8,
   nvfp4,
+  fp8,
+  fp8_tensor,
+  fp8_block,
 };
 
 enum class Rule : Index { floor, rceil, even, ceil, search };
@@ -36,7 +39,8 @@ struct Dense {
   Index group_stride, row_stride, column_stride;
 };
 
-// A stack of matrices in canonical order, blocked along their rows' length.
+// A stack of matrices in canonical order, blocked along their rows' length. Strides count bytes, or for
+// `global` floats.
 struct Packed {
   Type type;
   Byte* data;

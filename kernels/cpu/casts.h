@@ -1,7 +1,7 @@
 // Quantize, dequantize and row maxima over whole tensors.
 #pragma once
 
-#include "blocks.h"
+#include "fp8.h"
 #include "runtime.h"
 
 namespace mx {
@@ -42,7 +42,22 @@ void for_each_span(const Shape& shape, const Body& body) {
   });
 }
 
+inline void quantize_fp8(const Cast& cast) {
+  if (cast.packed.type != Type::fp8_block)
+    return for_each_span(cast, [&](Index group, Index row, Index column, Index count, const float* values) {
+      const PackedRow target = packed_row(cast.packed, group, row);
+      encode_fp8(values, count, target.global, target.data + column);
+    });
+  const Index down = divide_up(cast.rows, FP8_TILE), along = divide_up(cast.length, FP8_TILE);
+  const bool worth_sharing = cast.groups * cast.rows * cast.length > VALUES_PER_TASK;
+  parallel_for(worth_sharing ? cast.threads : 1, cast.groups * down * along, [&](Index tile) {
+    float* values = static_cast<float*>(scratch(Purpose::task, FP8_TILE * FP8_TILE * sizeof(float)));
+    quantize_fp8_tile(cast, tile / along / down, tile / along % down * FP8_TILE, tile % along * FP8_TILE, values);
+  });
+}
+
 void quantize(const Cast& cast) {
+  if (is_fp8(cast.packed.type)) return quantize_fp8(cast);
   const Rounding rounding = {cast.rule, largest_finite(cast.dense.type)};
   with_format(cast.packed.type, [&](auto format) {
     using F = decltype(format);
@@ -53,7 +68,7 @@ void quantize(const Cast& cast) {
 }
 
 void dequantize(const Cast& cast) {
-  with_format(cast.packed.type, [&](auto format) {
+  with_any_format(cast.packed.type, [&](auto format) {
     using F = decltype(format);
     for_each_band(cast, [&](Index group, Index first, Index rows) {
       alignas(64) float values[SPAN];

@@ -3,6 +3,7 @@
 // Rounded rows that fail their check go round again, as floats.
 #pragma once
 
+#include "fp8_stream.h"
 #include "rounding_check.h"
 #include "runtime.h"
 #include "tiled.h"
@@ -92,7 +93,8 @@ inline bool streams(const Product& p, const Segment& segment) {
 inline Index cut_into_patches(const Product& p, Batch& batch) {
   // Several patches a thread, so that one slow core does not hold up the rest.
   const Index wanted = p.threads > 1 ? divide_up(4 * p.threads, batch.segment_count) : 1;
-  const Index share = round_up(divide_up(p.columns, wanted), p.across ? LARGEST_BLOCK : TILE_COLUMNS);
+  const Index block = p.b.type == Type::fp8_block ? FP8_TILE : LARGEST_BLOCK;
+  const Index share = round_up(divide_up(p.columns, wanted), p.across ? block : TILE_COLUMNS);
   Index patches = 0;
   for (Index i = 0; i < batch.segment_count; ++i) {
     Segment& segment = batch.segments[i];
@@ -114,6 +116,12 @@ void sum_fixed(const Product& p, const Patch& patch, bool streamed) {
 // Returns whether the weights' global scales are in the sums already.
 inline bool sum_patch(const Product& p, const Segment& segment, const Patch& patch) {
   const bool streamed = streams(p, segment);
+  if (is_fp8(p.b.type)) {
+    with_fp8(p.b.type, [&](auto format) {
+      streamed ? stream_fp8<decltype(format)>(p, patch) : tiled_product<decltype(format), FloatPanels>(p, patch);
+    });
+    return !streamed;
+  }
   with_format(p.b.type, [&](auto format) {
     using F = decltype(format);
     if constexpr (F::Element::BITS == 4) {

@@ -227,7 +227,7 @@ inline Index stripe_columns(const Product& p, Index rows) {
 }
 
 constexpr Index TILED_SCRATCH_BYTES = STRIPE_COLUMNS / TILE_COLUMNS * PANEL_BYTES;
-static_assert(STRIPE_COLUMNS <= SPAN && STRIPE_COLUMNS % LARGEST_BLOCK == 0);
+static_assert(STRIPE_COLUMNS <= SPAN && STRIPE_COLUMNS % LARGEST_BLOCK == 0 && STRIPE_COLUMNS % FP8_TILE == 0);
 
 template <class F, class Panels>
 void tiled_product(const Product& p, const Patch& patch) {

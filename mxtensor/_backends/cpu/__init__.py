@@ -9,12 +9,13 @@ from torch import Tensor
 
 from mxtensor._backends.cpu import core, training
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import BYTE_SCALED, Kernel, Problem, Product, Repeat
+from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem, Product, Repeat
 from mxtensor._backends.training import TRAINED
-from mxtensor._formats import Format
+from mxtensor._formats import FP8_FORMATS, Format
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
 
 CPU = torch.device("cpu")
+ACCEPTS = Accepts((*BYTE_SCALED.formats, *FP8_FORMATS))
 THREADS, A, B_DATA, B_SCALE, B_GLOBAL, BIAS, OUT = 0, 10, 26, 29, 32, 35, 40  # Places among a product's fields.
 
 
@@ -117,10 +118,10 @@ def prepare_product(p: Product) -> Repeat | None:
 
 
 KERNELS = (
-    Kernel("cpu.quantize", "quantize", BYTE_SCALED, declines, quantize),
-    Kernel("cpu.dequantize", "dequantize", BYTE_SCALED, declines, dequantize),
-    Kernel("cpu.row_maxima", "row_maxima", BYTE_SCALED, declines, row_maxima),
-    Kernel("cpu.product", "product", BYTE_SCALED, declines, product, takes_any_rank=True, prepare=prepare_product),
+    Kernel("cpu.quantize", "quantize", ACCEPTS, declines, quantize),
+    Kernel("cpu.dequantize", "dequantize", ACCEPTS, declines, dequantize),
+    Kernel("cpu.row_maxima", "row_maxima", ACCEPTS, declines, row_maxima),
+    Kernel("cpu.product", "product", ACCEPTS, declines, product, takes_any_rank=True, prepare=prepare_product),
     Kernel("cpu.dual_cast", "dual_cast", TRAINED, declines, training.dual_cast),
     Kernel("cpu.outer_product", "outer_product", TRAINED, declines, training.outer_product),
 )

@@ -18,7 +18,7 @@ from torch import Tensor
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, SCALE_RULES
 from mxtensor._layouts import Packed
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 LIBRARY = "libmxtensor_core.so"
 
 TYPE_CODES: dict[object, int] = {key: code for code, key in enumerate((None, *FLOAT_DTYPES, *FORMATS))}
@@ -93,14 +93,14 @@ def dense_fields(tensor: Tensor) -> Fields:
     return (tensor.data_ptr(), TYPE_CODES[tensor.dtype], *(0, 0, 0, *tensor.stride())[-3:])
 
 
-def rows_fields(tensor: Tensor | None) -> Fields:
-    """The address, group stride and row stride of a matrix or a stack of them."""
+def rows_fields(tensor: Tensor | None, unit: int = 1) -> Fields:
+    """The address, group stride and row stride of a matrix or a stack of them. An element counts as `unit`."""
     if tensor is None:
         return 0, 0, 0
     strides = tensor.stride()
-    return tensor.data_ptr(), strides[0] if len(strides) == 3 else 0, strides[-2]
+    return tensor.data_ptr(), strides[0] * unit if len(strides) == 3 else 0, strides[-2] * unit
 
 
 def packed_fields(packed: Packed) -> Fields:
     data, scale, global_scale, format, _, _ = packed
-    return (TYPE_CODES[format.name], *rows_fields(data), *rows_fields(scale), *rows_fields(global_scale))
+    return (TYPE_CODES[format.name], *rows_fields(data), *rows_fields(scale, scale.itemsize), *rows_fields(global_scale))
