@@ -127,11 +127,6 @@ class Format:
         return known
 
     @property
-    def code(self) -> int:
-        """Its number, which exported programs store."""
-        return list(FORMATS).index(self.name)
-
-    @property
     def block_shape(self) -> tuple[int, int]:
         """The rows and columns that share a block scale."""
         return self.block_rows, self.block
@@ -202,7 +197,7 @@ FP8_BLOCK = Format("fp8_block", E4M3, FLOAT32_SCALE, 128, "even", block_rows=128
 
 MX_FORMATS = (MXFP8, MXFP8_E5M2, MXFP6_E2M3, MXFP6_E3M2, MXFP4, MXINT8)
 FP8_FORMATS = (FP8, FP8_TENSOR, FP8_BLOCK)
-# A format's position is its `code`, so only append.
+# Exported programs store a format's position here, so only append.
 FORMATS = {f.name: f for f in (*MX_FORMATS, NVFP4, *FP8_FORMATS)}
 
 

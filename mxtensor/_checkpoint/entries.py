@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from mxtensor._formats import FLOAT_DTYPES, Format
-from mxtensor._layouts import CANONICAL, block_count, round_up, row_bytes
+from mxtensor._layouts import CANONICAL, TILES, block_count, round_up, row_bytes
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts, Spec
+from mxtensor._tensor.pointers import has_values
 
 PIECE_VALUES = 1 << 22  # Weights are quantized and decoded in pieces of about this size.
 
@@ -29,13 +30,21 @@ class Form(NamedTuple):
     activations: Format | None = None
     static_input: bool = False  # Whether its activations have a calibrated scale.
     scale_rule: str | None = None
+    cuts_tiles: bool = False  # Whether rows of one tile have different scales, so that a file needs those of each.
 
     @staticmethod
     def of(tensor: Tensor) -> Form:
         if not isinstance(tensor, BlockScaledTensor):
             return Form(tuple(tensor.shape), tensor.dtype)
         facts = tensor.format, tensor.axis, tensor.activations, tensor._input_scale is not None
-        return Form(tuple(tensor.shape), tensor.dtype, *facts, tensor._spec.scale_rule)
+        form = Form(tuple(tensor.shape), tensor.dtype, *facts, tensor._spec.scale_rule)
+        cuts_tiles = form.has_tiles and has_values(tensor._scale) and not TILES.keeps(tensor.format, tensor._scale)
+        return form._replace(cuts_tiles=cuts_tiles)
+
+    @property
+    def has_tiles(self) -> bool:
+        """Whether a file holds one block scale for each tile, and not for each row of it."""
+        return self.format is not None and TILES.holds(self.format, self.rows) and not self.cuts_tiles
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -54,9 +63,7 @@ class Form(NamedTuple):
         """Its size, less any global scales."""
         if self.format is None:
             return self.values * self.dtype.itemsize
-        return int(
-            math.prod(self.rows) * (self.length + -self.length % self.format.block) * self.format.bits_per_value / 8
-        )
+        return int(math.prod(self.rows) * round_up(self.length, self.format.padding) * self.format.bits_per_value / 8)
 
     @property
     def recipe(self) -> str:
@@ -129,16 +136,8 @@ def with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def check_finite(name: str, q: BlockScaledTensor) -> None:
-    element = q.format.element
-    if q.numel() == 0:
-        return
-    if not q._is_finite() or (element.dtype.is_floating_point and _has_code_above(q._data, element.max_code)):
+    if not q._is_finite():
         raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
-
-
-def _has_code_above(codes: Tensor, magnitude: int) -> bool:
-    """Of either sign, without a copy."""
-    return bool(codes.view(torch.int8).max() > magnitude or codes.max() > 0x80 | magnitude)
 
 
 def name_of(format: Format | None) -> str | None:

@@ -39,6 +39,7 @@ def source_entries(source: Checkpoint, names: ModelMap) -> dict[str, Entry]:
         for name, entry in source.entries.items()
         if source.layout.inputs_last
         and entry.form.format
+        and entry.form.format.scale.is_coded  # Those with float scales are stored as the model has them.
         and names.input_axis(name, entry.form.shape) == entry.form.axis - 1
     }
 

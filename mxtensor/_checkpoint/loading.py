@@ -26,17 +26,24 @@ def load(
     device: torch.device | str | None = None,
     *,
     model: nn.Module | None = None,
+    keep_fp8: bool = False,
 ) -> Any:
     """The transformers model in a folder or on the Hub, with its packed weights still packed.
 
-    Pass `model` to fill a module of your own, which may be on the meta device, from a folder or a file.
-    `dtype` is that of dense weights and activations. No code from the checkpoint is run.
+    No code from the checkpoint is run.
+
+    Args:
+        checkpoint: A folder, a Hub name or, with `model`, a file.
+        dtype: That of dense weights and activations; by default the checkpoint's.
+        device: Where the tensors go; by default the CPU, or where `model` has them.
+        model: A module of your own to fill, which may be on the meta device.
+        keep_fp8: Keep other tools' FP8 weights packed, with their activations' recipe, instead of decoding them.
     """
     if dtype is not None:
         check_float(dtype, "dtype")
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    source = open_checkpoint(checkpoint)
+    source = open_checkpoint(checkpoint, keep_fp8)
     model = load_model(source, dtype, device, model)
     for note in summarized(source.notes):
         warnings.warn(f"{checkpoint}: {note}", stacklevel=2)

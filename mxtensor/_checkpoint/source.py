@@ -73,14 +73,14 @@ class Checkpoint:
             raise ValueError(f"transformers rejects {path}: {' '.join(str(error).split())}") from error
 
 
-def open_checkpoint(location: Location) -> Checkpoint:
+def open_checkpoint(location: Location, keep_fp8: bool = False) -> Checkpoint:
     """Reads and checks the configuration and the headers, and no weights."""
     path = locate(location)
     weights, folder = find_weights_file(path)
     watch = Watch()
     with watch.unchanged():
         config, settings = read_config(folder, watch)
-        return replace(assemble(path, folder, read_shards(weights, watch), config, settings), watch=watch)
+        return replace(assemble(path, folder, read_shards(weights, watch), config, settings, keep_fp8), watch=watch)
 
 
 def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -106,17 +106,22 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 
 def assemble(
-    path: Path, folder: Path | None, shards: Mapping[Path, Contents], config: dict[str, Any], settings: dict[str, Any]
+    path: Path,
+    folder: Path | None,
+    shards: Mapping[Path, Contents],
+    config: dict[str, Any],
+    settings: dict[str, Any],
+    keep_fp8: bool = False,
 ) -> Checkpoint:
     raw = {name: entry for contents in shards.values() for name, entry in contents.entries.items()}
     if not raw:
         raise ValueError(f"{path} holds no tensors")
     metadata = [contents.metadata for contents in shards.values()]
-    stored = Stored(path, dict(raw), metadata, settings, _model_dtype(config, raw))
+    stored = Stored(path, dict(raw), metadata, settings, _model_dtype(config, raw), keep_fp8)
     layout = detect_layout(stored)
     try:
         packed = layout.read(stored)
-        packed |= fp8.read(stored)
+        packed |= fp8.read(stored, layout)
     except (KeyError, TypeError, AttributeError, IndexError, re.error) as error:
         raise ValueError(
             f"the {layout.name} description of {path} is malformed ({type(error).__name__}: {error}); "

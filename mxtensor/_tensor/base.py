@@ -148,14 +148,13 @@ class BlockScaledTensor(WithoutMemory):
         return torch.empty_strided(self.shape, self.stride(), dtype=self.dtype, device="meta")
 
     def _is_finite(self) -> bool:
-        """Whether `quantize` met no NaN or infinity, which it marks in the scale codes or else in the elements."""
-        format = self.format
-        codes = self._scale if format.scale.is_coded else self._data
-        above = format.scale.nan_code if format.scale.is_coded else format.element.max_code + 1
-        if not has_values(codes) or codes.numel() == 0:
+        """Whether no scale code or element stands for NaN or infinity."""
+        scale, element = self.format.scale, self.format.element
+        if not has_values(self._data) or self.numel() == 0:
             return True
-        # Two maxima need no copy: one sees the positive codes, and the other the negative ones.
-        return int(codes.view(torch.int8).max()) < above and int(codes.max()) < (above | 0x80)
+        if scale.is_coded and (self._scale & scale.nan_code).max() == scale.nan_code:
+            return False
+        return not element.dtype.is_floating_point or not _has_code_above(self._data, element.max_code)
 
     @property
     def format(self) -> Format:
@@ -262,6 +261,11 @@ class BlockScaledTensor(WithoutMemory):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
             return in_dispatch(_dispatch, func, args, kwargs or {})
+
+
+def _has_code_above(codes: Tensor, magnitude: int) -> bool:
+    """Of either sign, without a copy."""
+    return bool(codes.view(torch.int8).max() > magnitude or codes.max() > 0x80 | magnitude)
 
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

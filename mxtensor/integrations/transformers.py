@@ -18,7 +18,7 @@ from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.files.containers import read_weights
 from mxtensor._checkpoint.fitting import Loader, fitted, loaders
 from mxtensor._checkpoint.loading import summarized
-from mxtensor._checkpoint.schemes.native import VERSION, Native, check_version
+from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native, check_version
 from mxtensor._checkpoint.source import assemble
 from mxtensor._checkpoint.streaming import Quantization
 from mxtensor._extras import require
@@ -60,12 +60,12 @@ class MXTensorConfig(_configs.QuantizationConfigMixin):  # type: ignore[name-def
         self.include, self.exclude = include, exclude
 
     def to_dict(self) -> dict[str, Any]:
-        # The weights' files say what each one is.
-        return {"quant_method": self.quant_method, "version": VERSION}
+        # The weights' files say what each one is, and which version it needs.
+        return {"quant_method": self.quant_method, "version": FIRST_VERSION}
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
-        check_version(config_dict.get("version", VERSION), "this checkpoint")
+        check_version(config_dict.get("version", FIRST_VERSION), "this checkpoint")
         return (cls(), unused) if return_unused_kwargs else cls()
 
 

@@ -11,6 +11,7 @@ from mxtensor._ops import product
 from tests.support.numerics import assert_product, exact, varied
 
 STORED_FORMATS = ["mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8", "nvfp4"]
+STORED_FORMATS += ["fp8", "fp8_tensor", "fp8_block"]
 
 
 def test_the_schema_has_only_types_that_a_compiler_passes_without_python():

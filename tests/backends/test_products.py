@@ -13,6 +13,7 @@ from tests.support.numerics import (
     DTYPES,
     FORMATS,
     MAIN_FORMATS,
+    as_activations,
     assert_equal,
     assert_product,
     exact,
@@ -29,10 +30,6 @@ def run(backend, function, *tensors, **options):
     tensors = [tensor.to(backend.device) for tensor in tensors]
     with backend.active():
         return function(*tensors, **options).cpu()
-
-
-def as_activations(x, format, global_scale="row"):
-    return reference_quantize(x, format, global_scale=global_scale if format == "nvfp4" else None)
 
 
 def grouped_oracle(x, experts, counts):

@@ -73,7 +73,7 @@ def scheme(**changes):
 
 def newer_header(folder):
     path = folder / "model.safetensors"
-    path.write_bytes(path.read_bytes().replace(rb"\"version\":1", rb"\"version\":2"))
+    path.write_bytes(path.read_bytes().replace(rb"\"version\":1", rb"\"version\":3"))
 
 
 INT4 = {"g": {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "group_size": 128}}}
@@ -112,8 +112,8 @@ FAULTS = [
         f"{UP}.weight in .* NaN",
     ),
     ("mxfp8", tensor(f"{UP}.weight", lambda t: t.float().fill_(-torch.nan).to(t.dtype)), f"{UP}.weight in .* NaN"),
-    ("mxtensor", newer_header, "version 2 .* upgrade mxtensor"),
-    ("mxtensor", scheme(version=2), "version 2 .* upgrade mxtensor"),
+    ("mxtensor", newer_header, "version 3 .* upgrade mxtensor"),
+    ("mxtensor", scheme(version=3), "version 3 .* upgrade mxtensor"),
     ("mxtensor", tensor(f"{UP}.weight.block_scale", lambda t: t[:, 1:]), f"{UP}.weight.block_scale in"),
 ]
 MISFITS = [

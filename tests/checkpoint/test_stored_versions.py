@@ -39,8 +39,12 @@ def test_version_1():
     assert experts._input_scale.amax((1, 2)).tolist() == [0.125, 2.0]
 
 
-def test_the_current_version_has_a_fixture_and_is_written_the_same_way(out):
-    fixture = FIXTURES / f"version-{VERSION}.safetensors"
+def test_every_version_has_a_fixture():
+    assert all((FIXTURES / f"version-{version}.safetensors").exists() for version in range(1, VERSION + 1))
+
+
+def test_version_1_is_written_the_same_way(out):
+    fixture = FIXTURES / "version-1.safetensors"
     model = nn.ParameterDict({name: nn.Parameter(values) for name, values in expected_values().items()})
     mx.save(mx.load(fixture, model=model), out, "mxtensor")
     assert (out / "model.safetensors").read_bytes() == fixture.read_bytes()

@@ -7,6 +7,7 @@ from mxtensor._layouts import pack_codes, unpack_codes
 from mxtensor._tensor import BlockScaledTensor
 
 FORMATS = ["mxfp8", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4", "mxint8", "nvfp4"]
+FP8_FORMATS = ["fp8", "fp8_tensor", "fp8_block"]  # Those above have scale bytes.
 MAIN_FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 RULES = ["floor", "rceil", "even", "ceil"]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -29,6 +30,13 @@ def reference_quantize(x, *args, **kwargs):
         return mx.quantize(x.cpu(), *args, **kwargs)
 
 
+def as_activations(x, format, global_scale="row"):
+    """A matrix as a product quantizes it: no two rows share a scale, unless it is a static one."""
+    if mx.Format.named(format).has_outer_scale:
+        return reference_quantize(x, format, global_scale=global_scale)
+    return reference_quantize(x[:, None], format)[:, 0]
+
+
 def exact(tensor):
     """The float64 values of a dense or packed tensor, decoded by the reference."""
     with mx.use_backends("reference"):
@@ -42,7 +50,8 @@ def assert_equal(actual, expected):
 
 def assert_same_bytes(actual, expected):
     assert (actual.format, actual.axis, actual.shape) == (expected.format, expected.axis, expected.shape)
-    assert_equal(actual.scale.view(torch.uint8), expected.scale.view(torch.uint8))
+    scales = [q.scale if isinstance(q, mx.FP8Tensor) else q.scale.view(torch.uint8) for q in (actual, expected)]
+    assert_equal(*scales)
     assert_equal(actual.qdata.view(torch.uint8), expected.qdata.view(torch.uint8))
     if expected.global_scale is not None:
         assert_equal(actual.global_scale, expected.global_scale)
@@ -67,7 +76,8 @@ def poisoned(q, byte):
     codes[..., q.shape[-1] :] = byte & (2**bits - 1)
 
     def surrounded(part):
-        room = part.new_full((*part.shape[:-2], part.shape[-2] + 2, part.shape[-1] + 32), byte)
+        filler = torch.nan if part.is_floating_point() else byte
+        room = part.new_full((*part.shape[:-2], part.shape[-2] + 2, part.shape[-1] + 32), filler)
         return room[..., 1:-1, 16:-16].copy_(part)
 
     return q._replace(q._parts._replace(data=surrounded(pack_codes(codes, bits)), scale=surrounded(q._scale)))

@@ -15,7 +15,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import mxtensor as mx
-from tests.support.numerics import FORMATS, is_packed
+from tests.support.numerics import FORMATS, FP8_FORMATS, is_packed
 
 # Their results are uninitialized memory.
 WITHOUT_VALUES = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
@@ -32,7 +32,7 @@ class Twins:
         chosen = packable if draw.random() < 0.5 else draw.sample(packable, min(1, len(packable)))
         ours, theirs = ([self._copy(leaf) for leaf in leaves] for _ in range(2))
         for i in chosen:
-            ours[i] = mx.quantize(leaves[i], draw.choice(FORMATS), draw.randrange(leaves[i].dim()))
+            ours[i] = mx.quantize(leaves[i], draw.choice(FORMATS + FP8_FORMATS), draw.randrange(leaves[i].dim()))
             theirs[i] = ours[i].dequantize()
         self.pairs = [(ours[i], theirs[i]) for i in chosen]
         self.ours, self.theirs = tree_unflatten(ours, structure), tree_unflatten(theirs, structure)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import pickle
+from itertools import product
 
 import pytest
 import torch
@@ -12,10 +13,10 @@ from hypothesis import strategies as st
 
 import mxtensor as mx
 from mxtensor._layouts import CANONICAL, SWIZZLED
-from tests.support.numerics import FORMATS, assert_equal, assert_product, is_packed, varied
+from tests.support.numerics import FORMATS, FP8_FORMATS, assert_equal, assert_product, is_packed, varied
 
-SIZES = st.sampled_from([1, 2, 3, 5, 32, 40, 64, 96])
-BOUNDS = st.sampled_from([None, None, 0, 1, 2, 16, 32, 33, 64, -1, -32, 200])
+SIZES = st.sampled_from([1, 2, 3, 5, 32, 40, 64, 96, 256, 300])
+BOUNDS = st.sampled_from([None, None, 0, 1, 2, 16, 32, 33, 64, 128, -1, -32, 200])
 
 
 def dims(draw, x):
@@ -85,8 +86,9 @@ def draw_operation(draw, x):
     return operations[draw(st.sampled_from(list(operations)))]
 
 
-@pytest.mark.parametrize("layout", [CANONICAL, SWIZZLED])
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "format, layout", [*product(FORMATS, [CANONICAL, SWIZZLED]), *product(FP8_FORMATS, [CANONICAL])]
+)
 @settings(max_examples=25)
 @given(data=st.data())
 def test_chains_match_the_dense_twin(format, layout, data):

@@ -103,4 +103,9 @@ def rows_fields(tensor: Tensor | None, unit: int = 1) -> Fields:
 
 def packed_fields(packed: Packed) -> Fields:
     data, scale, global_scale, format, _, _ = packed
-    return (TYPE_CODES[format.name], *rows_fields(data), *rows_fields(scale, scale.itemsize), *rows_fields(global_scale))
+    return (
+        TYPE_CODES[format.name],
+        *rows_fields(data),
+        *rows_fields(scale, scale.itemsize),
+        *rows_fields(global_scale),
+    )

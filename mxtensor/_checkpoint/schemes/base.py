@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form, canonical_parts, check_finite, dtype_name
 from mxtensor._formats import MXFP4, MXFP8, NVFP4, Format, takes_static_scale
+from mxtensor._layouts import TILES
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.base import Parts
 
@@ -52,6 +53,7 @@ class Stored:
     metadata: list[dict[str, str]]
     settings: dict[str, Any]
     dtype: torch.dtype
+    keeps_fp8: bool = False  # Whether other tools' FP8 weights stay packed.
     notes: list[str] = field(default_factory=list)
 
     def ending(self, suffix: str) -> Iterator[str]:
@@ -100,6 +102,10 @@ class Layout:
         """Claims the packed weights."""
         return {}
 
+    def fp8_activations(self, stored: Stored, module: str, format: Format) -> Format | None:
+        """The activations of a layer whose weight is in an FP8 format, where it has no static scale for them."""
+        return None
+
     def fields(self, name: str, form: Form) -> Fields:
         raise NotImplementedError
 
@@ -135,8 +141,11 @@ class Layout:
 
     def encode(self, name: str, q: BlockScaledTensor) -> Iterator[tuple[str, Tensor]]:
         check_finite(name, q)
+        whole = Form.of(q)
         parts = canonical_parts(q)._asdict()
-        for role, (stored, form) in self.fields(name, Form.of(q)).items():
+        if whole.has_tiles:
+            parts["scale"] = TILES.pack(q.format, parts["scale"])
+        for role, (stored, form) in self.fields(name, whole).items():
             part = parts[role]
             if part.is_floating_point() and form.values != part.numel():
                 if part.numel() and part.min() != part.max():
@@ -167,16 +176,17 @@ def decode(
     name: str,
     form: Form,
     data: Tensor,
-    scale: Tensor,
+    scale: Tensor | None = None,
     global_scale: Tensor | None = None,
     input_scale: Tensor | None = None,
 ) -> BlockScaledTensor:
     """A packed tensor from canonical bytes, and multipliers for the whole, for each matrix or for each row."""
     parts = form.parts()
     data = data.view(torch.uint8).reshape(parts["data"].shape)
-    scale = scale.view(parts["scale"].dtype).reshape(parts["scale"].shape)
+    scale = parts["scale"].blank() if scale is None else _block_scales(name, form, scale)
     per_row = [None if part is None else _for_each_row(name, part, form.rows) for part in (global_scale, input_scale)]
     if per_row[0] is not None and (zero := per_row[0] == 0).any():  # Other tools give an all-zero weight no scale.
+        data = data if scale.numel() else data.masked_fill(zero, 0)
         scale, per_row[0] = scale.masked_fill(zero, 0), per_row[0].masked_fill(zero, 1)
     for role, part in zip(("global scale", "input scale"), per_row, strict=True):
         if part is not None and not (part.isfinite() & (part > 0)).all():
@@ -184,6 +194,16 @@ def decode(
     q = form.wrap(Parts(data, scale, *per_row).map(Tensor.contiguous))
     check_finite(name, q)
     return q
+
+
+def _block_scales(name: str, form: Form, scale: Tensor) -> Tensor:
+    assert form.format is not None
+    if form.format.scale.is_coded:
+        return scale.view(torch.uint8).reshape(form.parts()["scale"].shape)
+    scale = scale.float()
+    if not (scale.isfinite() & (scale >= 0)).all():
+        raise ValueError(f"a scale of {name} is negative or not finite; the checkpoint is damaged")
+    return TILES.unpack(form.format, scale, form.rows, form.length) if form.has_tiles else scale
 
 
 def _for_each_row(name: str, values: Tensor, rows: tuple[int, ...]) -> Tensor:
@@ -248,7 +268,7 @@ class LinearLayout(Layout):
         static = [
             m for m in forms if takes_static_scale(activations[m]) and f"{m}.{self.input_name}" in stored.unclaimed
         ]
-        scales = _usable({module: self._input_scale(stored, module) for module in static}, stored.notes)
+        scales = usable_scales({module: self._input_scale(stored, module) for module in static}, stored.notes)
         entries = {}
         for module, form in forms.items():
             form = form._replace(activations=activations[module], static_input=module in scales)
@@ -277,7 +297,7 @@ class LinearLayout(Layout):
         return float(scale.reciprocal() if self.divides else scale) if scale.numel() == 1 else math.nan
 
 
-def _usable(scales: Mapping[str, float], notes: list[str]) -> dict[str, float]:
+def usable_scales(scales: Mapping[str, float], notes: list[str]) -> dict[str, float]:
     """Static activation scales. Calibration leaves zero, infinity or NaN for an expert that it never reached."""
     usable = {module: scale for module, scale in scales.items() if 0 < scale < math.inf}
     like = {module: re.sub(r"\.\d+(?=(\.\D[^.]*)?$)", ".*", module) for module in scales}

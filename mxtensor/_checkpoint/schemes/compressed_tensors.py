@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mxtensor._checkpoint.schemes.base import LinearLayout, Modules, Recipe, Stored
-from mxtensor._formats import MXFP4, MXFP8, NVFP4, Format
+from mxtensor._formats import FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format
 
 COMPRESSORS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized", MXFP8: "mxfp8-quantized"}
 
@@ -27,25 +27,23 @@ class CompressedTensors(LinearLayout):
             raise stored.unknown_scheme("transform_config", "rotations that must run with the model")
         if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise stored.unknown_scheme("sparsity_config", settings["sparsity_config"]["format"])
-        groups = [
-            (recipe, set(group["targets"]))
-            for name, group in settings["config_groups"].items()
-            if (recipe := _recipe(stored, name, group))
-        ]
-        patterns = [[target[3:] for target in targets if target.startswith("re:")] for _, targets in groups]
+        recipes = {name: _recipe(stored, name, group) for name, group in settings["config_groups"].items()}
 
         def choose(module: str, format: Format) -> Format | None:
-            # As in compressed-tensors, a name wins over a pattern, and a pattern over a class.
-            ranks = {
-                (module in targets, any(re.match(p, module) for p in regexes), "Linear" in targets, -index): recipe
-                for index, ((recipe, targets), regexes) in enumerate(zip(groups, patterns, strict=True))
-                if recipe.format == format
-            }
-            if not ranks:
+            alike = {name: recipe.activations for name, recipe in recipes.items() if recipe and recipe.format == format}
+            if not alike:
                 raise ValueError(f"{module} in {stored.path} is stored as {format}, which no group in config.json is")
-            return ranks[max(ranks)].activations
+            return alike[_group_of(stored, module, alike)]
 
         return {module: choose(module, format) for module, format in modules.items()}
+
+    def fp8_activations(self, stored: Stored, module: str, format: Format) -> Format | None:
+        groups = stored.settings["config_groups"]
+        plain = [name for name, group in groups.items() if group.get("weights") and not _recipe(stored, name, group)]
+        inputs = groups[_group_of(stored, module, plain)].get("input_activations") if plain else None
+        if not inputs or not inputs.get("dynamic") or (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
+            return None
+        return FP8_BLOCK if inputs.get("group_size") == FP8_BLOCK.block else FP8
 
     def describe(self, modules: Modules) -> dict[str, Any]:
         groups = {
@@ -69,6 +67,17 @@ class CompressedTensors(LinearLayout):
         }
 
 
+def _group_of(stored: Stored, module: str, names: Iterable[str]) -> str:
+    """As in compressed-tensors, a name wins over a pattern, a pattern over a class, and then the first group."""
+
+    def rank(name: str) -> tuple[bool, bool, bool]:
+        targets = stored.settings["config_groups"][name]["targets"]
+        is_matched = any(re.match(target[3:], module) for target in targets if target.startswith("re:"))
+        return module in targets, is_matched, "Linear" in targets
+
+    return max(names, key=rank)
+
+
 def _arguments(format: Format, dynamic: bool) -> dict[str, Any]:
     two_level = format.has_global_scale
     return {
@@ -88,7 +97,7 @@ def _format(arguments: Mapping[str, Any]) -> Format | None:
 
 
 def _recipe(stored: Stored, name: str, group: Mapping[str, Any]) -> Recipe | None:
-    """A group's formats; None for plain FP8, which is decoded to dense weights."""
+    """A group's formats; None for plain FP8, which fp8.py reads."""
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights or (not _format(weights) and (weights.get("type"), weights.get("num_bits")) == ("float", 8)):
         return None

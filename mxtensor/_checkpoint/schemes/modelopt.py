@@ -8,7 +8,7 @@ from typing import Any
 import mxtensor
 from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, LinearLayout, Modules, Recipe, Stored
-from mxtensor._formats import MXFP8, NVFP4, Format, takes_static_scale
+from mxtensor._formats import FP8, MXFP8, NVFP4, Format, takes_static_scale
 
 ALGORITHMS = {
     Recipe(NVFP4, NVFP4): "NVFP4",
@@ -17,7 +17,8 @@ ALGORITHMS = {
     Recipe(MXFP8, None): "MXFP8",  # ModelOpt has no name for it; only config_groups tells the two apart.
 }
 MIXED = "MIXED_PRECISION"
-PLAIN_FP8 = ("FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN")
+FP8_PER_TOKEN = "FP8_PER_CHANNEL_PER_TOKEN"
+PLAIN_FP8 = ("FP8", "FP8_PB_WO", FP8_PER_TOKEN)
 
 
 class ModelOpt(LinearLayout):
@@ -28,9 +29,9 @@ class ModelOpt(LinearLayout):
 
     def activations(self, stored: Stored, modules: Mapping[str, Format]) -> dict[str, Format | None]:
         settings = stored.settings
-        default = str(settings["quant_algo"]).upper()
+        default = _algorithm(settings)
         by_layer = {
-            layer: str(entry["quant_algo"] if isinstance(entry, dict) else entry).upper()
+            layer: _algorithm(entry)
             for layer, entry in (settings["quantized_layers"] if default == MIXED else {}).items()
         }
         for algorithm in by_layer.values() or [default]:
@@ -46,6 +47,10 @@ class ModelOpt(LinearLayout):
             return None if module in weight_only or "Linear" in weight_only else format
 
         return {module: choose(module, format) for module, format in modules.items()}
+
+    def fp8_activations(self, stored: Stored, module: str, format: Format) -> Format | None:
+        entry = (stored.settings.get("quantized_layers") or {}).get(module, stored.settings)
+        return FP8 if _algorithm(entry) == FP8_PER_TOKEN else None
 
     def check(self, name: str, form: Form) -> None:
         super().check(name, form)
@@ -74,6 +79,10 @@ class ModelOpt(LinearLayout):
         if Recipe(MXFP8, None) not in modules.packed:
             return []
         return ["modelopt has no weight-only MXFP8 scheme, so other loaders will quantize the activations too"]
+
+
+def _algorithm(entry: Any) -> str:
+    return str(entry["quant_algo"] if isinstance(entry, dict) else entry).upper()
 
 
 def _producer() -> dict[str, str]:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, Form, dtype_name
 from mxtensor._checkpoint.files.containers import parse_json
 from mxtensor._checkpoint.schemes.base import Field, Fields, Layout, Modules, Stored
-from mxtensor._formats import Format, resolve_rule, takes_static_scale
+from mxtensor._formats import FP8_FORMATS, Format, resolve_rule, takes_static_scale
+from mxtensor._layouts import TILES
 
-VERSION = 1
+# A file states the first version that knows all of its formats, so that older releases read what they can.
+FIRST_VERSION = 1
+VERSION = 2
+SINCE_VERSION = dict.fromkeys(FP8_FORMATS, 2)
 LEAVES = {"data": "qdata", "scale": "block_scale"}  # Other parts are stored under their own names.
 
 
@@ -19,13 +23,19 @@ class Native(Layout):
     name = method = "mxtensor"
 
     def fields(self, name: str, form: Form) -> Fields:
-        return {role: Field(f"{name}.{LEAVES.get(role, role)}", part) for role, part in form.parts().items()}
+        assert form.format is not None
+        parts = form.parts()
+        if form.has_tiles:
+            parts["scale"] = Form(TILES.scale_shape(form.format, form.rows, form.length), parts["scale"].dtype)
+        if not form.format.scale.bits:
+            del parts["scale"]
+        return {role: Field(f"{name}.{LEAVES.get(role, role)}", part) for role, part in parts.items()}
 
     def check(self, name: str, form: Form) -> None:
         """It holds them all."""
 
     def describe(self, modules: Modules) -> dict[str, Any]:
-        return {"quant_method": self.method, "version": VERSION}
+        return {"quant_method": self.method, "version": _version(modules.packed)}
 
     def metadata(self, forms: Mapping[str, Form]) -> dict[str, str]:
         tensors = {
@@ -40,7 +50,8 @@ class Native(Layout):
             for name, form in forms.items()
             if form.format is not None
         }
-        return {"format": "pt", "mxtensor": json.dumps({"version": VERSION, "tensors": tensors}, separators=(",", ":"))}
+        record = {"version": _version((form.format, form.activations) for form in forms.values()), "tensors": tensors}
+        return {"format": "pt", "mxtensor": json.dumps(record, separators=(",", ":"))}
 
     def read(self, stored: Stored) -> dict[str, Entry]:
         texts = dict.fromkeys(metadata["mxtensor"] for metadata in stored.metadata if "mxtensor" in metadata)
@@ -51,8 +62,14 @@ class Native(Layout):
         return {name: self.entry(stored, name, _form(stored, name, facts)) for name, facts in tensors.items()}
 
 
+def _version(recipes: Iterable[tuple[Any, Any]]) -> int:
+    return max(
+        (SINCE_VERSION.get(format, FIRST_VERSION) for recipe in recipes for format in recipe), default=FIRST_VERSION
+    )
+
+
 def check_version(version: object, origin: object) -> None:
-    if version != VERSION:
+    if version not in range(FIRST_VERSION, VERSION + 1):
         raise ValueError(
             f"{origin} has version {version!r} of the mxtensor layout, and this release reads up to {VERSION}; "
             "upgrade mxtensor"
@@ -69,4 +86,7 @@ def _form(stored: Stored, name: str, facts: Mapping[str, Any]) -> Form:
     except ValueError as error:
         raise ValueError(f"cannot read {name} in {stored.path}: {error}") from None
     static_input = takes_static_scale(activations) and f"{name}.input_scale" in stored.unclaimed
-    return Form(shape, DTYPES_BY_NAME[facts["dtype"]], format, axis, activations, static_input, rule)
+    form = Form(shape, DTYPES_BY_NAME[facts["dtype"]], format, axis, activations, static_input, rule)
+    scale = stored.unclaimed.get(f"{name}.{LEAVES['scale']}")
+    by_row = form.has_tiles and scale is not None and scale.form.shape == form.parts()["scale"].shape
+    return form._replace(cuts_tiles=by_row and form.rows[-1] > 1)
