@@ -1,10 +1,132 @@
-"""Private torch names, kept in one place since a release may change them. One test probes each."""
+"""Every private torch name that the package uses, since a release may change them. One test probes them all."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._C import DispatchKey as DispatchKey
+from torch._C import DispatchKeySet as DispatchKeySet
+from torch._ops import OpOverload as OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+# Plain aliases, so that hot paths pay for no call of ours and Dynamo recognizes them.
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+no_torch_function = torch._C._disabled_torch_function_impl
+make_subclass = Tensor._make_subclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+takes_data_of = torch._has_compatible_shallow_copy_type
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+has_functorch_transforms = torch._C._are_functorch_transforms_active
+forward_ad_level = partial(getattr, torch.autograd.forward_ad, "_current_level")
+
+grouped_mm = torch._grouped_mm
+scaled_mm = torch._scaled_mm
+scaled_grouped_mm = torch._scaled_grouped_mm
+functional_collectives = torch.ops._c10d_functional
+aten_grouped_mm = torch.ops.aten._grouped_mm.default
+aten_pin_memory = torch.ops.aten._pin_memory.default
+aten_takes_data_of = torch.ops.aten._has_compatible_shallow_copy_type.default
+aten_to_copy = torch.ops.aten._to_copy.default
+aten_unsafe_view = torch.ops.aten._unsafe_view.default
+
+schema_of = attrgetter("_schema")
+version_of = attrgetter("_version")
+# A module's own tables, which take any name and any tensor.
+parameters_of = attrgetter("_parameters")
+buffers_of = attrgetter("_buffers")
+children_of = attrgetter("_modules")
+
+# These resolve lazy conjugates, negations and zeros. Without them a kernel reads the memory as it is, and is wrong.
+LAZY_VALUES = DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
+AUTOCASTS = (DispatchKey.AutocastCPU, DispatchKey.AutocastCUDA)
+
+
+@cache
+def has_kernel(func: Any, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+
+
+def linking_views(enabled: bool = True) -> Any:
+    """Lets views share their base's version counter."""
+    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, not enabled)
+
+
+def run_composite(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def decompose(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a composite operator's parts. Inference mode skips the dispatch key at which torch does that itself."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            with torch.overrides.enable_reentrant_dispatch():
+                callers = torch._C._dispatch_tls_local_exclude_set()
+            for key in AUTOCASTS:  # The parts are cast, unless the whole has been.
+                if not callers.has(key) and not has_kernel(func, key.name):
+                    stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        return run_composite(func, *args, **kwargs)
+
+
+def in_dispatch(run: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Turns back on what torch turns off inside `__torch_dispatch__`, where handlers and its own kernels need it."""
+    if not func.is_view:
+        included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        with torch._C._ForceDispatchKeyGuard(included, excluded - LAZY_VALUES):
+            return run(func, args, kwargs)
+    if not torch.is_inference_mode_enabled() or args[0].is_inference():
+        return run(func, args, kwargs)
+    # A view shares its base's version counter, which a tensor made in inference mode cannot hold. torch links the
+    # two on the way out, or for a composite leaves that to the operators inside.
+    with torch.inference_mode(False), torch.no_grad(), linking_views(not has_kernel(func, "ADInplaceOrView")):
+        return run(func, args, kwargs)
+
+
+def is_observed() -> bool:
+    """Whether a mode, tracer or profiler needs to see operators go through the dispatcher."""
+    has_mode = torch._C._len_torch_dispatch_stack() > 0
+    return has_mode or torch._C._is_tracing() or torch.autograd.profiler._is_profiler_enabled
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode that never runs under Dynamo. Any other has torch import it at the first operator, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def local_tensor(tensor: Tensor) -> Any:
+    """A DTensor's own shard, and not the view that `to_local` makes; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def checkpoint_offset(tensor: Tensor) -> int | None:
+    """Where in its file lies the storage of a tensor that `torch.load` put on the meta device."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+
+
+def compile_with_mode(function: Callable[..., Any], *args: Any) -> Any:
+    """Under Dynamo, calls a function that enters a `TorchFunctionMode`."""
+    # Inside a checkpoint, the compiler takes entering a mode for a side effect, though leaving it undoes that.
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing_modes
+
+    _show_grouped_mm_to_modes()
+    return allowing_modes(function, *args)
 
 
 def current_device() -> int:
@@ -25,3 +147,11 @@ def constant_when_compiled(function: Any) -> Any:
     """`torch.compiler.assume_constant_result`, without importing the compiler: it is run rather than traced."""
     function._dynamo_marked_constant = True
     return function
+
+
+@constant_when_compiled
+def _show_grouped_mm_to_modes() -> None:
+    """torch.compile offers a mode only the functions on its list, which lacks this one. Eager mode offers it."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().add(grouped_mm)

@@ -6,6 +6,7 @@ import warnings
 
 from torch import nn
 
+from mxtensor import _compat
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
@@ -36,7 +37,7 @@ def save(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save takes an nn.Module, not {type(model).__name__}; for tensors use torch.save")
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would prefix every name.
+    model = _compat.uncompiled(model)  # torch.compile's wrapper would prefix every name.
     layout = writable_layout(to)
     target = Target.at(folder, overwrite, keeps_side_files=True)
     target.check_free()

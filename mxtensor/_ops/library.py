@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._layouts import CANONICAL, LAYOUTS, row_bytes
 
@@ -33,7 +34,9 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
 
 def _guarded(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run`, for tensors that have memory. A storage can be freed between two calls, so this is never cached."""
-    is_tensor = [argument.type.isSubtypeOf(torch.OptionalType.ofTensor()) for argument in operator._schema.arguments]
+    is_tensor = [
+        argument.type.isSubtypeOf(torch.OptionalType.ofTensor()) for argument in _compat.schema_of(operator).arguments
+    ]
 
     def guarded(*arguments: Any) -> Any:
         if not have_memory(*compress(arguments, is_tensor)):
@@ -67,7 +70,7 @@ def check_not_freed(*values: object) -> None:
     if torch.compiler.is_compiling():
         return
     for value in values:
-        if isinstance(value, Tensor) and type(value) in PLAIN_TYPES and torch._C._has_storage(value):
+        if isinstance(value, Tensor) and type(value) in PLAIN_TYPES and _compat.has_storage(value):
             if not value.is_nested:
                 have_memory(value)
 
@@ -77,9 +80,9 @@ def shorten_inference(operator: Any, run: Callable[..., Any]) -> None:
 
     A registered gradient adds a second trip, and a compiled model pays for it in every layer.
     """
-    keys = torch._C.DispatchKey
+    keys = _compat.DispatchKey
     for backend, autograd in ((keys.CPU, keys.AutogradCPU), (keys.CUDA, keys.AutogradCUDA)):
-        plain = torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
+        plain = _compat.DispatchKeySet(backend).add(autograd).raw_repr()
         kernel = partial(_run_if_plain, _guarded(operator, run), plain, torch.library.get_kernel(operator, autograd))
         LIBRARY.impl(operator, kernel, autograd.name, with_keyset=True)
 

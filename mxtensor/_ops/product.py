@@ -213,12 +213,6 @@ def run(*arguments: Any) -> Tensor:
     return kernel.run(p._replace(a=a.reshape(problem.rows, problem.depth))).view(*a.shape[:-1], problem.columns)
 
 
-def is_observed() -> bool:
-    """Whether a mode, tracer or profiler needs to see operators go through the dispatcher."""
-    has_mode = torch._C._len_torch_dispatch_stack() > 0
-    return has_mode or torch._C._is_tracing() or torch.autograd.profiler._is_profiler_enabled
-
-
 def _product_fake(*arguments: Any) -> Tensor:
     p, a = checked(arguments), arguments[0]
     return a.new_empty((*a.shape[:-1], p.columns), dtype=p.epilogue.out_dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._backends import reference
 from mxtensor._backends.selection import select
 from mxtensor._backends.training import (
@@ -118,7 +119,7 @@ def _plain_product(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     check_offsets(offsets, tokens)
     tokens_are_rows = a.stride(1) == 1 if b.dim() == 3 else a.stride(0) == b.stride(1) == 1
     if a.is_cuda and tokens_are_rows and len(offsets) and b.shape[-1] % 8 == 0 and _suits_torch(a) and _suits_torch(b):
-        out = torch._grouped_mm(a, b, offsets)
+        out = _compat.grouped_mm(a, b, offsets)
         if b.dim() == 3:
             return out.masked_fill_(torch.arange(tokens, device=a.device)[:, None] >= offsets[-1], 0)
         return out.masked_fill_((offsets.diff(prepend=offsets.new_zeros(1)) == 0)[:, None, None], 0)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._backends.interface import describe_device
 from mxtensor._backends.selection import preferred_layout
 from mxtensor._formats import FLOAT_DTYPES
@@ -42,7 +43,7 @@ def _stays_packed(dtype: torch.dtype | None, layout: torch.layout | None) -> boo
     return dtype in (None, *FLOAT_DTYPES) and layout in (None, torch.strided)
 
 
-@handles(aten._to_copy.default)
+@handles(_compat.aten_to_copy)
 def to_copy(
     q: BlockScaledTensor,
     *,
@@ -53,7 +54,7 @@ def to_copy(
 ) -> Any:
     if not _stays_packed(dtype, layout):
         return NotImplemented
-    parts = q._parts.map(lambda part: aten._to_copy(part, memory_format=torch.contiguous_format, **placement))
+    parts = q._parts.map(lambda part: _compat.aten_to_copy(part, memory_format=torch.contiguous_format, **placement))
     moved = owning(q, parts, torch.empty_like(q._twin(), dtype=dtype, memory_format=memory_format))
     return moved if moved.device == q.device else in_preferred_layout(moved)
 
@@ -111,7 +112,7 @@ for _name in ("zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", 
     _from_geometry(getattr(aten, _name).default)
 
 
-@handles(aten._pin_memory.default)
+@handles(_compat.aten_pin_memory)
 def pin_memory(q: BlockScaledTensor, device: torch.device | None = None) -> BlockScaledTensor:
     return owning(q, q._parts.map(lambda part: part.contiguous().pin_memory()))
 

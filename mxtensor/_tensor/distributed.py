@@ -12,10 +12,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._layouts import CANONICAL, divide_up, pack_codes, unpack_codes
 from mxtensor._tensor import copies, views
 from mxtensor._tensor.base import OPERATOR_HANDLERS, BlockScaledTensor, handles
-from mxtensor._tensor.dispatch_keys import in_dispatch
 from mxtensor._tensor.fallback import run_on_decoded
 from mxtensor._tensor.pointers import WithoutMemory
 
@@ -42,11 +42,11 @@ class _Flattened(WithoutMemory):
     """A flat view that decodes when it is read. FSDP2 keeps one of every shard, and never reads it."""
 
     source: BlockScaledTensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return in_dispatch(run_on_decoded, func, args, kwargs or {})
+        return _compat.in_dispatch(run_on_decoded, func, args, kwargs or {})
 
     @property
     def _data(self) -> Tensor:  # type: ignore[override]
@@ -61,8 +61,8 @@ def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
     result = views.view(q, size)
     # A view that copies must follow its base, and one that joins scaled rows would stop a write to just some of them.
     if (result is NotImplemented or result._spec.read_only) and list(size) == [-1] and _is_distributed():
-        result = Tensor._make_wrapper_subclass(_Flattened, (q.numel(),), dtype=q.dtype, device=q.device)  # type: ignore[arg-type]
-        torch._C._set_throw_on_mutable_data_ptr(result)
+        result = _compat.make_wrapper_subclass(_Flattened, (q.numel(),), dtype=q.dtype, device=q.device)  # type: ignore[arg-type]
+        _compat.forbid_data_ptr(result)
         result.source = q._as_it_is()
     return result
 
@@ -116,7 +116,7 @@ def scatter(outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], *opti
 
 @handles("_c10d_functional::all_gather_into_tensor")
 def all_gather(q: BlockScaledTensor, size: int, group: Any) -> Tensor:
-    functional, q = torch.ops._c10d_functional, q._arranged(CANONICAL)
+    functional, q = _compat.functional_collectives, q._arranged(CANONICAL)
     stacked = q._parts.map(
         lambda part: functional.wait_tensor(functional.all_gather_into_tensor(part[None].contiguous(), size, group))
     )
@@ -160,7 +160,7 @@ def fsdp_post_all_gather(
         else:  # Every shard has a piece of each row, and all of its outer scales.
             joined.append(torch.cat(shards.unbind(), -1) if index < 2 else shards[0].clone())
     if out is not None:
-        for old, new in zip(getattr(out, "_local_tensor", out)._parts.present(), joined, strict=True):
+        for old, new in zip(_compat.local_tensor(out)._parts.present(), joined, strict=True):
             old.data.copy_(new)  # Through .data, since backward has saved these very tensors.
         return None
     remaining = iter(joined)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mxtensor import _compat
 from mxtensor._tensor import followers
-from mxtensor._tensor.dispatch_keys import decompose, has_kernel, in_dispatch
 from mxtensor._tensor.pointers import WithoutMemory, dlpack_of_copy, has_values
 from mxtensor._tensor.refusals import (
     NeedsDenseMemory,
@@ -39,10 +38,10 @@ class DecodedView(Tensor):
     @staticmethod
     def of(values: Tensor) -> DecodedView:
         if type(values) is Tensor:  # It shares their memory, so code that wants an address gets a true one.
-            view = Tensor._make_subclass(DecodedView, values)
+            view = _compat.make_subclass(DecodedView, values)
         else:
             geometry = values.shape, values.stride(), values.storage_offset()
-            view = Tensor._make_wrapper_subclass(DecodedView, *geometry, dtype=values.dtype, device=values.device)  # type: ignore[arg-type]
+            view = _compat.make_wrapper_subclass(DecodedView, *geometry, dtype=values.dtype, device=values.device)  # type: ignore[arg-type]
         view._dense = values
         return view
 
@@ -50,7 +49,7 @@ class DecodedView(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(other, WithoutMemory) for other in types):
             return NotImplemented
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.without_subclass_functions():
             if not torch.compiler.is_compiling() and func in CHANNEL_DROPOUTS:
                 return channel_dropout(func, *args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
@@ -59,7 +58,7 @@ class DecodedView(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(issubclass(other, WithoutMemory) for other in types):
             return NotImplemented
-        return in_dispatch(run_on_decoded, func, args, kwargs or {})
+        return _compat.in_dispatch(run_on_decoded, func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["_dense"], None
@@ -144,22 +143,22 @@ def _decoded(tensor: Any) -> Tensor:
 
 
 def run_on_decoded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if has_kernel(func, "CompositeImplicitAutograd"):
-        return decompose(func, args, kwargs)
+    if _compat.has_kernel(func, "CompositeImplicitAutograd"):
+        return _compat.decompose(func, args, kwargs)
     written = written_by(func, args, kwargs)
     if any(isinstance(tensor, GUARDED) for tensor in written):
         return _run_if_it_changes_nothing(func, args, kwargs, written)
     if func.overloadpacket in STRIDED_OPERATORS and isinstance(args[0], WithoutMemory):
         raise NeedsDenseMemory(f"{func} needs dense memory, which a packed tensor lacks; call it on q.dequantize()")
-    reshapes = func in (aten.view.default, aten._unsafe_view.default)
+    reshapes = func in (aten.view.default, _compat.aten_unsafe_view)
     aliases = is_view(func) or (reshapes and isinstance(args[0], DecodedView))
     if aliases and isinstance(args[0], WithoutMemory):
         args = (followed_values(args[0], reshapes), *args[1:])
     elif reshapes and isinstance(args[0], WithoutMemory):
         args = (args[0].dequantize().contiguous(), *args[1:])
-    args, kwargs = tree_map_only(GUARDED, _decoded, (args, kwargs))
+    args, kwargs = _compat.tree_map_only(GUARDED, _decoded, (args, kwargs))
     result = func(*args, **kwargs)
-    return tree_map_only(Tensor, DecodedView.of, result) if aliases else result
+    return _compat.tree_map_only(Tensor, DecodedView.of, result) if aliases else result
 
 
 def _run_if_it_changes_nothing(func: Any, args: Sequence[Any], kwargs: dict[str, Any], written: list[Any]) -> Any:
@@ -173,7 +172,9 @@ def _run_if_it_changes_nothing(func: Any, args: Sequence[Any], kwargs: dict[str,
 
     def run_on_copies(copied: list[Tensor]) -> tuple[Any, dict[int, Tensor]]:
         copies = {id(tensor): _decoded(tensor).clone() for tensor in copied}
-        given = tree_map_only(Tensor, lambda t: copies[id(t)] if id(t) in copies else _decoded(t), (args, kwargs))
+        given = _compat.tree_map_only(
+            Tensor, lambda t: copies[id(t)] if id(t) in copies else _decoded(t), (args, kwargs)
+        )
         return func(*given[0], **given[1]), copies
 
     result, copies = run_on_copies(written)
@@ -182,7 +183,7 @@ def _run_if_it_changes_nothing(func: Any, args: Sequence[Any], kwargs: dict[str,
     if len(guarded) < len(written):  # The dense ones are still to be written.
         result, copies = run_on_copies(guarded)
     originals = {id(copies[id(tensor)]): tensor for tensor in guarded}
-    return tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)
+    return _compat.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)
 
 
 class _Decode(torch.autograd.Function):
@@ -211,11 +212,11 @@ def call_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     try:
         return func(*args, **kwargs)
     except RefusedWrite as refusal:
-        if any(leaf is refusal.target for leaf in tree_leaves((args, kwargs))):
+        if any(leaf is refusal.target for leaf in _compat.tree_leaves((args, kwargs))):
             raise
     except NeedsDenseMemory:
         if "as_strided" in getattr(func, "__name__", ""):
             raise
     # Both work on a decoded input, and a write to the input itself is still refused.
-    args, kwargs = tree_map_only(WithoutMemory, _Decode.apply, (args, kwargs))
+    args, kwargs = _compat.tree_map_only(WithoutMemory, _Decode.apply, (args, kwargs))
     return func(*args, **kwargs)

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
+
 aten = torch.ops.aten
 
 
@@ -17,7 +19,7 @@ class _StandIn(torch.UntypedStorage):
 
 
 class WithoutMemory(Tensor):
-    """A tensor that holds no dense values. Its maker calls `_set_throw_on_mutable_data_ptr`, to stop C++ callers."""
+    """A tensor that holds no dense values. Its maker calls `_compat.forbid_data_ptr`, to stop C++ callers."""
 
     _data: Tensor
 
@@ -33,7 +35,7 @@ class WithoutMemory(Tensor):
         return -self._data.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.without_subclass_functions():
             null = super().untyped_storage()
         if type(self._data) is not Tensor:  # A tracer's stand-in.
             return null
@@ -72,11 +74,9 @@ def _takes_data_of(target: Tensor, source: Tensor) -> bool:
             f"cannot assign a packed tensor to the .data of a {type(target).__name__}; replace the parameter, as in "
             "layer.weight = nn.Parameter(q, requires_grad=False), or assign q.dequantize()"
         )
-    return aten._has_compatible_shallow_copy_type.default._op_dk(
-        torch._C.DispatchKey.CompositeImplicitAutograd, target, source
-    )
+    return _compat.run_composite(_compat.aten_takes_data_of, target, source)
 
 
 # `dense.data = q` calls no hook of `q`'s, but it asks this operator. Only subclasses and modes have this key.
 _LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _takes_data_of, "PythonTLSSnapshot")
+_LIBRARY.impl(_compat.aten_takes_data_of, _takes_data_of, "PythonTLSSnapshot")

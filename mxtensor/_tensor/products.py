@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from mxtensor import _compat
 from mxtensor._backends.epilogue import Epilogue, finish
 from mxtensor._backends.interface import Product
 from mxtensor._backends.selection import Explanation, explain_problem
@@ -190,7 +190,7 @@ def bmm(left: Tensor, right: Tensor, out_dtype: torch.dtype | None = None) -> An
     return baddbmm(None, left, right, out_dtype)
 
 
-@handles(aten._grouped_mm.default)
+@handles(_compat.aten_grouped_mm)
 def grouped_mm(
     left: Tensor,
     right: Tensor,
@@ -248,7 +248,7 @@ def _run_directly(
     if type(x) not in PLAIN_TYPES or (bias is not None and (type(bias) not in PLAIN_TYPES or bias.dim() != 1)):
         return NotImplemented
     # torch's own products have the rules for vmap and for forward-mode derivatives.
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    transformed = _compat.has_functorch_transforms() or _compat.forward_ad_level() >= 0
     if transformed or not isinstance(weight, BlockScaledTensor):
         return NotImplemented
     spec, shape = weight._spec, weight.shape
@@ -257,11 +257,11 @@ def _run_directly(
         return NotImplemented
     data, scale, outer = weight._data, weight._scale, weight._global_scale
     readable = type(data) is Tensor and have_memory(x, data, scale, outer, bias, offsets)
-    if offsets is None and torch._C._is_any_autocast_enabled():
+    if offsets is None and _compat.is_any_autocast_enabled():
         x = _autocast(x)
     needs_gradient = tracking and (x.requires_grad or (bias is not None and bias.requires_grad))
     negated = x.is_neg() or (bias is not None and bias.is_neg())
-    dispatched = needs_gradient or op.is_observed() or not readable or negated
+    dispatched = needs_gradient or _compat.is_observed() or not readable or negated
     run = op.product if dispatched else op.run  # The dispatcher would double a small product's time.
     across = axis != contracted
     a_global = None
@@ -290,7 +290,7 @@ def matmul(input: Tensor, other: Tensor, **others: Any) -> Any:
     return NotImplemented if others else _run_directly(input, other, 0)
 
 
-@handles(torch._grouped_mm)
+@handles(_compat.grouped_mm)
 def _grouped_mm_function(input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
     if type(offs) not in PLAIN_TYPES or bias is not None or input.dim() != 2:
         return NotImplemented

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from mxtensor import _compat
 
 RUNNING_STATISTICS = ("running_mean", "running_var")
 
@@ -40,7 +41,7 @@ def refuse_write(operator: object, target: Tensor, through_view: bool) -> Refuse
 
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that it may write to. Collectives and batch norms do not say so in their schemas."""
-    arguments = operator._schema.arguments
+    arguments = _compat.schema_of(operator).arguments
     values = dict(zip([argument.name for argument in arguments], args, strict=False)) | kwargs
     if operator.namespace == "c10d" or operator.overloadpacket is torch.ops.aten.set_:  # `set_` makes an alias.
         names = list(values)
@@ -48,7 +49,7 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
         names = [argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write]
     if "momentum" in values and values.get("training", True):
         names += [name for name in RUNNING_STATISTICS if name not in names]
-    return [leaf for leaf in tree_leaves([values.get(name) for name in names]) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _compat.tree_leaves([values.get(name) for name in names]) if isinstance(leaf, Tensor)]
 
 
 def can_be_tried(operator: Any, target: Tensor) -> bool:

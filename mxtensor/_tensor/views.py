@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._layouts import CANONICAL, block_count, row_bytes
 from mxtensor._ops.library import check_not_freed
 from mxtensor._tensor.base import BlockScaledTensor, Parts, handles
@@ -158,7 +159,7 @@ def _without(shape: Sequence[int], axis: int) -> tuple[int, ...]:
     return (*shape[:axis], *shape[axis + 1 :])
 
 
-@handles(aten._unsafe_view.default)  # And aten.view, through distributed.py.
+@handles(_compat.aten_unsafe_view)  # And aten.view, through distributed.py.
 def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
     like, length, block = q._twin().view(size), q.shape[q.axis], q.format.block
     if like.dim() == q.dim() and like.shape == q.shape:
@@ -176,7 +177,7 @@ def view(q: BlockScaledTensor, size: Sequence[int]) -> Any:
 
 
 def _all_alias(parts: Sequence[Tensor], sources: Sequence[Tensor]) -> bool:
-    return all(map(torch._C._is_alias_of, parts, sources))  # type: ignore[attr-defined]
+    return all(map(_compat.is_alias_of, parts, sources))
 
 
 def _reshaped(q: BlockScaledTensor, like: Tensor, axis: int) -> BlockScaledTensor:

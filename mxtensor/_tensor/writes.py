@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._ops import casts
 from mxtensor._tensor import copies, fallback, followers, input_scales
 from mxtensor._tensor.base import BlockScaledTensor, Parts, handles
@@ -43,7 +44,7 @@ def _parts_for(target: BlockScaledTensor, source: Tensor) -> Parts:
         packed = _quantized_for(target, source)
     elif not _has_same_blocks(target, source):
         packed = _quantized_for(target, source.dequantize())
-    elif torch._C._is_alias_of(target._data, source._data):  # type: ignore[attr-defined]
+    elif _compat.is_alias_of(target._data, source._data):
         packed = copies.clone(source)  # The two may overlap.
     else:
         packed = source
@@ -131,7 +132,7 @@ for _dropout in fallback.CHANNEL_DROPOUTS:
     handles(_dropout)(partial(fallback.channel_dropout, _dropout))
 
 
-@handles(torch._has_compatible_shallow_copy_type)
+@handles(_compat.takes_data_of)
 def can_set_data(target: Tensor, source: Tensor) -> Any:
     # `Module.to` asks this, and replaces a parameter whose `.data` it cannot assign, as after `.double()`.
     return NotImplemented if type(target) is type(source) else False

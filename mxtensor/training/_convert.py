@@ -8,6 +8,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
+from mxtensor import _compat
 from mxtensor._formats import Format
 from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Use, Weight, find_weights
@@ -38,7 +39,7 @@ class _LocalWeight(Weight):
 
     @property
     def tensor(self) -> Tensor:
-        return getattr(super().tensor, "_local_tensor", super().tensor)
+        return _compat.local_tensor(super().tensor)
 
 
 def convert(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mxtensor._compat import constant_when_compiled
+from mxtensor import _compat
 from mxtensor._model.products import Followed, Product, product_of, transposed
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor.training._products import autocast, grouped_among, linear_among
@@ -44,14 +44,6 @@ class Target(NamedTuple):
         return [peer for peer in peers if peer.shape[:-2] == weight.shape[:-2]]
 
 
-@constant_when_compiled
-def _show_grouped_mm_to_modes() -> None:
-    """torch.compile offers a mode only the functions on its list, which lacks this one. Eager mode offers it."""
-    from torch._dynamo.variables.torch import get_overridable_functions
-
-    get_overridable_functions().add(torch._grouped_mm)
-
-
 class Interceptor(TorchFunctionMode):
     """Runs each product that holds a converted weight, or a view or a cast of one, by that weight's recipe."""
 
@@ -59,7 +51,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         weights = [(getattr(module, target.attribute), target) for target in targets]
         if not torch.compiler.is_compiling():  # A DTensor's to_local() is a view of its inner tensor.
-            weights += [(each._local_tensor, target) for each, target in weights if is_sharded(each)]
+            weights += [(_compat.local_tensor(each), target) for each, target in weights if is_sharded(each)]
         self.followed = Followed(weights)
         self.reached: list[str] = []  # Weights that met a product.
 
@@ -116,11 +108,7 @@ def converted_forward(module: nn.Module, previous: Callable[..., Any] | None, /,
         return targets[0].linear(args[0], module.weight, module.bias)  # type: ignore[arg-type]
     if not torch.compiler.is_compiling():
         return _intercepted(module, targets, forward, args, kwargs)
-    # Inside a checkpoint, the compiler takes entering a mode for a side effect, though leaving it undoes that.
-    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing_modes
-
-    _show_grouped_mm_to_modes()
-    return allowing_modes(_intercepted, module, targets, forward, args, kwargs)
+    return _compat.compile_with_mode(_intercepted, module, targets, forward, args, kwargs)
 
 
 def _intercepted(module: nn.Module, targets: list[Target], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -133,7 +121,7 @@ def _intercepted(module: nn.Module, targets: list[Target], forward: Callable[...
     return out
 
 
-@constant_when_compiled
+@_compat.constant_when_compiled
 def _warn_of_missed(layer: str, attribute: str) -> None:
     warnings.warn(
         f"in this call {layer}.{attribute} reached no linear, matmul, bmm or grouped_mm as a view or a cast of "

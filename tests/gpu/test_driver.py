@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 from mxtensor import _compat
 from mxtensor._backends.native import driver
@@ -151,14 +150,3 @@ def test_our_numbers_and_structs_are_those_of_cuda_h():
 def test_a_template_packs_what_struct_would():
     assert template(1, LATER, 0.5, True, LATER)(2**40, 0) == struct.pack("qqdqq", 1, 2**40, 0.5, 1, 0)
     assert template(TENSOR_MAP, 3)(b"map") == struct.pack("128sq56x", b"map", 3)
-
-
-def test_torchs_private_names_are_still_there():
-    torch._C._set_sm_carveout_experimental(12)
-    try:
-        assert _compat.reserved_processors() == 12
-    finally:
-        torch._C._set_sm_carveout_experimental(None)
-    assert _compat.reserved_processors() == 0
-    if torch.version.cuda:
-        assert callable(torch._C._cuda_getDevice) and callable(torch._C._cuda_getCurrentRawStream)

@@ -165,7 +165,7 @@ def run_on_meta(arch, function, *arguments):
 def test_torch_accepts_the_dense_call(left, right, rows, columns, depth, dtype, has_bias):
     b, bias = sample_packed(FORMATS[right], columns, depth), sample(columns, dtype=dtype) if has_bias else None
     p = Product(sample(rows, depth, dtype=dtype), b, Epilogue(dtype, bias), a_format=FORMATS[left])
-    with mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm) as call:
+    with mock.patch("mxtensor._compat.scaled_mm", wraps=torch._scaled_mm) as call:
         out = run_on_meta("sm_100", dense.product, p)
     assert (out.shape, out.dtype, call.call_count) == ((rows, columns), dtype, 1)
 

@@ -146,5 +146,9 @@ def standing_in(arch):
     """CPU tensors pass for that card's. Yields the list of calls that torch would have had."""
     stand_in = StandIn(arch)
     names = "_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"
-    with on_host(arch), mock.patch.multiple(torch, **{name: getattr(stand_in, name) for name in names}):
+    with (
+        on_host(arch),
+        mock.patch.multiple(torch, **{name: getattr(stand_in, name) for name in names}),
+        mock.patch.multiple("mxtensor._compat", scaled_mm=torch._scaled_mm, scaled_grouped_mm=torch._scaled_grouped_mm),
+    ):
         yield stand_in.calls

@@ -196,6 +196,20 @@ def test_fine_tuning_can_follow_the_rtn_method():
     assert_equal(model.q_proj(x), trained)
 
 
+@pytest.mark.parametrize("format", ["fp8", "fp8_tensor", "fp8_block"])
+def test_fine_tuning_for_fp8_sees_the_converted_models_operands(format):
+    model = nn.ModuleDict({name: nn.Linear(160, 140, bias=False) for name in ("q_proj", "k_proj", "v_proj")})
+    model.k_proj.weight.data *= 3.3
+    x, grad = varied(9, 160), varied(9, 140)
+    convert(model, Recipe(format, quantization_aware=True, activations=format))
+    trained = model.q_proj(x)
+    (weight_gradient,) = torch.autograd.grad(trained, model.q_proj.weight, grad)
+    seen = torch.cat([mx.quantize(row[None], format).dequantize() for row in x])
+    assert relative_error(weight_gradient, grad.T @ seen) < 1e-5 < 1e-2 < relative_error(seen, x)
+    mx.convert(model, format, activations=format)
+    assert_equal(model.q_proj(x), trained)
+
+
 def test_what_cannot_be_converted_is_reported():
     model = nn.ModuleDict({"attention": nn.MultiheadAttention(32, 2), "table": nn.Embedding(8, 32)})
     model["experts"], model["packed"] = nn.ParameterList([varied(2, 8, 8)]), nn.Linear(32, 32)

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mxtensor import _compat
 from mxtensor._backends.interface import Product, Repeat
@@ -34,16 +33,12 @@ class NotReplayable(Exception):
     """The launcher does more than allocate and launch."""
 
 
-class _Allocations(TorchDispatchMode):
+class _Allocations(_compat.EagerDispatchMode):
     """Keeps every new tensor, by its address, and stops at any operator that would compute."""
 
     def __init__(self) -> None:
         super().__init__()
         self.made: dict[int, Tensor] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or torch imports Dynamo at the first operator, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         allocates = func.overloadpacket in ALLOCATIONS

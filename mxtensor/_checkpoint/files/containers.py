@@ -24,6 +24,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._checkpoint.entries import Entry, Form
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors package's own limit.
@@ -186,7 +187,7 @@ def _read_archive(path: Path) -> dict[str, Entry]:
     entries, mapped, size = {}, None, path.stat().st_size
     for name, tensor in _unpickle(path, map_location="meta").items():
         plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-        offset = getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if plain else None
+        offset = _compat.checkpoint_offset(tensor) if plain else None
         if offset is not None and offset + tensor.untyped_storage().nbytes() <= size:
             entries[name] = _strided(name, path, offset + tensor.storage_offset() * tensor.element_size(), tensor)
         else:

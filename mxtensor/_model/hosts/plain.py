@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from mxtensor import _compat
 from mxtensor._formats import FLOAT_DTYPES
 from mxtensor._model import families
 from mxtensor._model.places import Place
@@ -79,8 +80,10 @@ def guess_skeleton(forms: Mapping[str, Any]) -> nn.Module:
     for name, form in forms.items():
         module, (*path, leaf) = root, name.split(".")
         for depth, child in enumerate(path, 1):  # The tables take names that attributes could not have.
-            if child not in module._modules:
-                module._modules[child] = module_at(".".join(path[:depth]))
-            module = module._modules[child]  # type: ignore[assignment]
-        module._parameters[leaf] = nn.Parameter(torch.empty(form.shape, dtype=form.dtype, device="meta"), False)
+            if child not in _compat.children_of(module):
+                _compat.children_of(module)[child] = module_at(".".join(path[:depth]))
+            module = _compat.children_of(module)[child]  # type: ignore[assignment]
+        _compat.parameters_of(module)[leaf] = nn.Parameter(
+            torch.empty(form.shape, dtype=form.dtype, device="meta"), False
+        )
     return root

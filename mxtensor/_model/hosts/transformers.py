@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mxtensor import _compat
 from mxtensor._extras import require
 from mxtensor._model.hosts.plain import Host
 from mxtensor._model.limits import TooLarge, limited_building
@@ -107,7 +108,11 @@ class TransformersHost(Host):
         """Has transformers compute what checkpoints do not hold, such as rotary frequencies."""
         for tensor in loaded:
             tensor._is_hf_initialized = True  # type: ignore[attr-defined]
-        tables = [table for module in self.model.modules() for table in (module._parameters, module._buffers)]
+        tables = [
+            table
+            for module in self.model.modules()
+            for table in (_compat.parameters_of(module), _compat.buffers_of(module))
+        ]
         pending = [
             (table, name, old) for table in tables for name, old in table.items() if old is not None and old.is_meta
         ]

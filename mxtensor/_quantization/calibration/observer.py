@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from mxtensor._compat import TorchDispatchMode
 from mxtensor._model.products import Located, product_of_operator
 from mxtensor._model.weights import Weight
 from mxtensor._tensor import BlockScaledTensor

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mxtensor import _compat
 from mxtensor._model.weights import Weight
 
 _ABSENT = object()
@@ -73,8 +73,8 @@ def checked_batches(calibration: Iterable[Any], model: nn.Module) -> list[Call]:
         call = Call((batch,), {}) if isinstance(batch, Tensor) else Call((), dict(batch))
         if "use_cache" in call.kwargs:
             call.kwargs["use_cache"] = False
-        if any(isinstance(leaf, Tensor) and leaf.numel() for leaf in tree_leaves(call)):
-            calls.append(tree_map_only(Tensor, lambda tensor: tensor.detach().to(device), call))
+        if any(isinstance(leaf, Tensor) and leaf.numel() for leaf in _compat.tree_leaves(call)):
+            calls.append(_compat.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device), call))
     if not calls:
         raise ValueError("the calibration data is empty; give at least one batch with values in it")
     return calls
@@ -117,7 +117,7 @@ def substituted(replacements: Iterable[tuple[Weight, Tensor]]) -> Iterator[None]
     with ExitStack() as stack:
         for weight, tensor in replacements:
             for use in weight.uses:
-                parameters: dict[str, Any] = use.module._parameters
+                parameters: dict[str, Any] = _compat.parameters_of(use.module)
                 stack.callback(parameters.__setitem__, use.attribute, parameters[use.attribute])
                 parameters[use.attribute] = tensor
         yield

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mxtensor import _compat
 from mxtensor._quantization.calibration.observer import Observer, Sighting, quick_products
 from mxtensor._quantization.calibration.running import Call, Enough, overriding
 from mxtensor._quantization.calibration.statistics import Statistics
@@ -112,7 +112,7 @@ class Segment:
             # A call that writes to its arguments cannot be skipped.
             if not (self._settled and versions == _versions(args, kwargs) and self._keep(kept, place, output)):
                 return output
-        return tree_map_only(Tensor, Tensor.clone, kept[place])
+        return _compat.tree_map_only(Tensor, Tensor.clone, kept[place])
 
     def _keep(self, kept: dict[Place, Any], place: Place, output: Any) -> bool:
         """Keeps an output, if there is room, in place of those that it was made from."""
@@ -127,8 +127,12 @@ class Segment:
 
 
 def _versions(*arguments: Any) -> list[int]:
-    return [leaf._version for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor) and not leaf.is_inference()]
+    return [
+        _compat.version_of(leaf)
+        for leaf in _compat.tree_leaves(arguments)
+        if isinstance(leaf, Tensor) and not leaf.is_inference()
+    ]
 
 
 def _bytes(output: Any) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+    return sum(leaf.nbytes for leaf in _compat.tree_leaves(output) if isinstance(leaf, Tensor))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from mxtensor._compat import tree_leaves
 from mxtensor._model.families import without_expert_number
 from mxtensor._quantization.calibration.observer import Observer, Sighting
 from mxtensor._quantization.calibration.running import Call, Enough, overriding
