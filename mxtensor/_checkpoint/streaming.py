@@ -14,7 +14,7 @@ from torch import Tensor
 from mxtensor._checkpoint.entries import Entry, Form, check_finite
 from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.schemes.base import Layout
-from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._formats import FLOAT_DTYPES
 from mxtensor._layouts import Packed
 from mxtensor._model.naming import ModelMap
 from mxtensor._ops import casts
@@ -77,7 +77,7 @@ class Quantization:
             self.entries[name] = Entry(form, partial(self._quantize, name), entry.stored)
         elif self.request.activations is not None and job.activations != form.activations:
             form = form._replace(activations=job.activations, static_input=False)
-            self.entries[name] = replace(entry, form=form, read=partial(_with_activations, entry, job.activations))
+            self.entries[name] = replace(entry, form=form, read=lambda: with_activations(entry.read(), job.activations))  # type: ignore[arg-type]
 
     def _skip_reason(self, name: str, form: Form, job: Job | None, axis: int | None) -> str | None:
         """The plan's, or one that only the files can tell."""
@@ -124,11 +124,6 @@ class Quantization:
         check_finite(name, q)
         self.errors[name] = meter.error
         return q
-
-
-def _with_activations(entry: Entry, activations: Format | None) -> Tensor:
-    q: Any = entry.read()
-    return with_activations(q, activations)
 
 
 class ErrorMeter:

@@ -86,10 +86,9 @@ def from_torchao(tensor: Any) -> BlockScaledTensor:
         scale = _unswizzled(scale, shape)
     global_scale = tensor.per_tensor_scale if two_level else None
     q = from_parts(data, scale.reshape(shape), global_scale, format, dtype=tensor.dtype)
-    if tensor.act_quant_kwargs is not None and two_level:
-        q = with_activations(q, NVFP4, tensor.act_per_tensor_scale)
-    elif tensor.act_quant_kwargs is not None:
-        q = with_activations(q, _FORMATS[tensor.act_quant_kwargs.elem_dtype])
+    if tensor.act_quant_kwargs is not None:
+        activations = format if two_level else _FORMATS[tensor.act_quant_kwargs.elem_dtype]
+        q = with_activations(q, activations, tensor.act_per_tensor_scale if two_level else None)
     return q.mT if transposed else q  # type: ignore[return-value]
 
 
@@ -111,11 +110,11 @@ def to_torchao(q: BlockScaledTensor) -> Tensor:
         theirs = to_torchao(q.mT)  # type: ignore[arg-type]
         if q.dim() == 2:
             return theirs.t()
-        if q.format != NVFP4:
+        if not q.format.has_global_scale:
             raise ValueError("torchao cannot transpose a stack of MX matrices; convert q.mT instead")
         return theirs.transpose(-2, -1)
     q = q._arranged(_layouts.CANONICAL)
-    return _to_nvfp4(q) if q.format == NVFP4 else _to_mx(q)
+    return _to_nvfp4(q) if q.format.has_global_scale else _to_mx(q)
 
 
 def _element(format: Format) -> object:
@@ -139,8 +138,10 @@ def _to_nvfp4(q: BlockScaledTensor) -> Tensor:
         raise ValueError(
             "torchao holds one global scale for each matrix, but these rows differ; convert each part alone"
         )
-    if q.activations not in (None, NVFP4):
-        raise ValueError(f"torchao cannot multiply nvfp4 weights by {q.activations} activations; convert without them")
+    if q.activations not in (None, q.format):
+        raise ValueError(
+            f"torchao cannot multiply {q.format} weights by {q.activations} activations; convert without them"
+        )
     activations = q.activations and nvfp4_tensor.QuantizeTensorToNVFP4Kwargs(
         use_dynamic_per_tensor_scale=scales[1] is None
     )

@@ -189,6 +189,14 @@ def test_no_path_packs_a_weight_that_is_not_finite(format, value, tmp_path, out)
     assert_same_weights(streamed.q_proj, model.q_proj)  # Its neighbour's range counts for nothing.
 
 
+def test_from_pretrained_names_a_weight_that_is_not_finite(original, tmp_path):
+    model, _ = original("llama")
+    model.model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"up_proj\.weight holds NaN"):
+        type(model).from_pretrained(tmp_path, quantization_config=MXTensorConfig("nvfp4"))
+
+
 def test_a_weight_whose_sum_overflows_is_packed():
     layer = nn.Linear(64, 32, dtype=torch.float16)
     layer.weight.data.fill_(1000)

@@ -77,12 +77,11 @@ def _squared_errors(tensor: Tensor, job: Job) -> Tensor:
 
 def _harm_to_weights(jobs: Sequence[Job]) -> dict[str, float]:
     """Without data: each weight's relative squared error."""
-    harm = {}
-    for job in jobs:
-        tensor = job.weight.tensor.detach()
-        relative = _squared_errors(tensor, job).sum() / tensor.float().square().sum()
-        harm[job.name] = relative.nan_to_num(0.0, 0.0).item()
-    return harm
+    relative = {
+        job.name: _squared_errors(job.weight.tensor, job).sum() / job.weight.tensor.detach().float().square().sum()
+        for job in jobs
+    }
+    return {name: error.nan_to_num(0.0, 0.0).item() for name, error in relative.items()}
 
 
 def _harm_to_outputs(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call]) -> dict[str, float]:

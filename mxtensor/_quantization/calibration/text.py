@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +66,10 @@ def evaluation_windows(
     if source == SELF:
         return _generate(model, tokenizer, windows, length, torch.Generator().manual_seed(seed))
     text = _joined(source, tokenizer, encoding)
-    for size in _doubling(windows * length * CHARACTERS_PER_TOKEN, len(text)):
-        tokens = _tokens(tokenizer, text[:size])
-        if len(tokens) > (windows + 1) * length:  # The cut may have split the last word.
-            break
+    size = windows * length * CHARACTERS_PER_TOKEN
+    # One window more is asked for, since the cut may have split the last word.
+    while len(tokens := _tokens(tokenizer, text[:size])) <= (windows + 1) * length and size < len(text):
+        size *= 2
     return _finished(_cut(tokens, length, source)[:windows], model, tokenizer, windows, source)
 
 
@@ -78,13 +77,6 @@ def _checked_length(model: Any, windows: int, length: int) -> int:
     if windows < 1 or length < 2:
         raise ValueError(f"give at least one window of at least two tokens, not {windows} of {length}")
     return min(length, getattr(getattr(model, "config", None), "max_position_embeddings", None) or length)
-
-
-def _doubling(size: int, most: int) -> Iterator[int]:
-    while size < most:
-        yield size
-        size *= 2
-    yield most
 
 
 def _joined(source: str | Path, tokenizer: Any, encoding: str | None) -> str:
