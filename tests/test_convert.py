@@ -145,7 +145,7 @@ def test_torchs_own_attention_layers(training):
     "arguments, message",
     [
         ({"format": "int4"}, "unknown format"),
-        ({"activations": "fp8"}, "unknown format"),
+        ({"activations": "fp5"}, "unknown format"),
         ({"include": ["0", "proj"]}, "'proj' matches no weight"),
         ({"exclude": "2"}, "exclude pattern"),
         ({"format": {"0": "mxfp4", "nothing": "mxfp8"}}, "format pattern"),

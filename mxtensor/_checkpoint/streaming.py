@@ -59,9 +59,8 @@ class Quantization:
             return (1 if place.slab.interleaved else form.shape[0]) % job.format.block_rows > 0
 
         split = {name: entry for name, entry in entries.items() if splits_a_tile(name, entry.form)}
-        return {name: entry for name, entry in entries.items() if name not in split} | join_experts(
-            split, self.names, []
-        )
+        whole = {name: entry for name, entry in entries.items() if name not in split}
+        return whole | join_experts(split, self.names, [])
 
     def _decide(self, name: str, job: Job | None) -> None:
         entry = self.sources[name]
