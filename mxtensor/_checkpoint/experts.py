@@ -50,8 +50,10 @@ def _stack(name: str, wanted: Form, members: Mapping[str, tuple[Slab, Entry]], n
     for member, (slab, entry) in members.items():
         if entry.form.shape != (shape := _slab_form(slab, wanted).shape):
             raise ValueError(f"{member} has shape {entry.form.shape}, but the model needs {shape}")
-    form = _stack_form(first, example.form, wanted.shape[0])
-    forms = {entry.form for _, entry in members.values()}
+    # An up layer may start in the middle of a tile, unlike its gate. That changes only how its scales are stored.
+    cuts_tiles = any(entry.form.cuts_tiles for _, entry in members.values())
+    form = _stack_form(first, example.form._replace(cuts_tiles=cuts_tiles), wanted.shape[0])
+    forms = {entry.form._replace(cuts_tiles=cuts_tiles) for _, entry in members.values()}
     if len(forms) > 1 or (form.format and first.parts > 1 and example.form.axis == 0):
         form = Form(wanted.shape, wanted.dtype)
         if any(form.format for form in forms):
