@@ -115,7 +115,7 @@ def uncompiled(model: torch.nn.Module) -> torch.nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
-def checkpoint_offset(tensor: Tensor) -> int | None:
+def checkpoint_offset(tensor: Tensor) -> Any:
     """Where in its file lies the storage of a tensor that `torch.load` put on the meta device."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
 

@@ -16,20 +16,7 @@ from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 
 Arguments = tuple[Any, ...]
-# Gives the arguments of `Kernel.run` on the CPU, or a list of several.
-Maker = Callable[[Problem], Arguments | list[Arguments]]
-
 HARD_ROWS = 256
-
-MAKERS: dict[str, Maker] = {}
-
-
-def example_for(operation: str) -> Callable[[Maker], Maker]:
-    def register(maker: Maker) -> Maker:
-        MAKERS[operation] = maker
-        return maker
-
-    return register
 
 
 def sample(*shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -75,7 +62,6 @@ def _cast_input(problem: Problem) -> Tensor:
     return x.T.contiguous().T if problem.across else x
 
 
-@example_for("quantize")
 def _quantize(problem: Problem) -> Arguments:
     format = problem.format
     assert format is not None
@@ -83,18 +69,15 @@ def _quantize(problem: Problem) -> Arguments:
     return x, format, problem.rule or format.default_rule, _global_scale(x, format), problem.layout
 
 
-@example_for("row_maxima")
 def _row_maxima(problem: Problem) -> Arguments:
     return (_cast_input(problem),)
 
 
-@example_for("dequantize")
 def _dequantize(problem: Problem) -> Arguments:
     assert problem.format is not None
     return sample_packed(problem.format, problem.rows, problem.depth), problem.dtype
 
 
-@example_for("product")
 def _product(problem: Problem) -> Arguments:
     rows, columns, depth, groups = problem.rows, problem.columns, problem.depth, problem.groups
     assert problem.format is not None and problem.out_dtype is not None
@@ -115,7 +98,6 @@ def _product(problem: Problem) -> Arguments:
     return (Product(a, b, Epilogue(problem.out_dtype, bias), offsets, problem.across, problem.a_format),)
 
 
-@example_for("finish")
 def _finish(problem: Problem) -> Arguments:
     rows, columns, groups = problem.rows, problem.columns, problem.groups
     assert problem.out_dtype is not None
@@ -138,7 +120,6 @@ def _example_cast(problem: Problem, x: Tensor, format: Format) -> DualCast:
     return cast._replace(row_global=torch.full((len(x), 1), 0.01, dtype=torch.float32), column_global=column_global)
 
 
-@example_for("dual_cast")
 def _dual_cast(problem: Problem) -> tuple[DualCast]:
     assert problem.format is not None
     x = sample(problem.rows, problem.depth, dtype=problem.dtype)
@@ -158,7 +139,6 @@ def _dual_cast(problem: Problem) -> tuple[DualCast]:
     )
 
 
-@example_for("outer_product")
 def _outer_product(problem: Problem) -> tuple[OuterProduct]:
     operands = []
     for width, format in ((problem.rows, problem.a_format), (problem.columns, problem.format)):
@@ -167,3 +147,15 @@ def _outer_product(problem: Problem) -> tuple[OuterProduct]:
         operands.append(Packed(*reference.dual_cast(cast)[2:], cast.column_global, format, problem.depth))
     assert cast.offsets is not None and problem.out_dtype is not None
     return (OuterProduct(operands[0], operands[1], cast.offsets, cast.align, problem.out_dtype),)
+
+
+# Each gives the arguments of `Kernel.run`, on the CPU.
+MAKERS: dict[str, Callable[[Problem], Arguments]] = {
+    "quantize": _quantize,
+    "row_maxima": _row_maxima,
+    "dequantize": _dequantize,
+    "product": _product,
+    "finish": _finish,
+    "dual_cast": _dual_cast,
+    "outer_product": _outer_product,
+}

@@ -137,19 +137,16 @@ def find_fault(kernel: Kernel, reference: Kernel, problem: Problem) -> str | Non
 
 
 def _compare(kernel: Kernel, reference: Kernel, problem: Problem) -> str | None:
-    examples = MAKERS[problem.operation](problem)
+    arguments = MAKERS[problem.operation](problem)
     place = torch.device(problem.device.type, problem.device.index)
-    for arguments in examples if isinstance(examples, list) else [examples]:
-        try:
-            with _aside(problem.device):
-                actual = _copied(kernel.run(*_copied(arguments, place)), torch.device("cpu"))
-        except torch.OutOfMemoryError:
-            raise  # It says nothing about the kernel.
-        except Exception as error:
-            return describe_error(error)
-        if fault := _difference(actual, reference.run(*arguments)):
-            return fault
-    return None
+    try:
+        with _aside(problem.device):
+            actual = _copied(kernel.run(*_copied(arguments, place)), torch.device("cpu"))
+    except torch.OutOfMemoryError:
+        raise  # It says nothing about the kernel.
+    except Exception as error:
+        return describe_error(error)
+    return _difference(actual, reference.run(*arguments))
 
 
 def describe_error(error: Exception) -> str:

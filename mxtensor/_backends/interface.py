@@ -84,7 +84,7 @@ class Problem:
     out_dtype: torch.dtype | None = None
     a_format: Format | None = None  # The left operand is in this format, or is to be quantized to it.
     groups: int | None = None  # None unless the product is grouped.
-    across: bool = False  # For a cast, `is_strided` of its input.
+    across: bool = False  # For a cast, whether the values of a block lie apart, as in a transposed matrix.
     has_bias: bool = False
     options: tuple[str, ...] = ()  # Whatever else chooses the code that runs, for the operation's example to follow.
 
@@ -93,9 +93,20 @@ BIAS_BY_ROW = "bias by row"
 OUTER_SCALES = "outer scales"
 
 
-def is_strided(x: Tensor) -> bool:
-    """Whether the values of a block lie apart, as in a transposed matrix."""
-    return x.shape[-1] > 1 and x.stride(-1) != 1
+def cast_problem(operation: str, x: Tensor, format: Format | None = None, **more: Any) -> Problem:
+    rows, depth = math.prod(x.shape[:-1]), x.shape[-1]
+    across = depth > 1 and x.stride(-1) != 1
+    return Problem(operation, describe_device(x.device), format, x.dtype, rows, depth, across=across, **more)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def as_stack(tensor: Tensor) -> Tensor:
+    """(matrices, rows, length), without a copy up to three dimensions."""
+    shape = (1, 1, *tensor.shape)
+    return tensor.reshape(math.prod(shape[:-2]), *shape[-2:])
 
 
 def aligned(tensor: Tensor) -> Tensor:

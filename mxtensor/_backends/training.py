@@ -11,13 +11,12 @@ offsets, so that nobody has to read them, and what is left over holds zeros.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Accepts, Device, Problem, describe_device, is_strided
+from mxtensor._backends.interface import Accepts, Device, Problem, cast_problem, describe_device
 from mxtensor._formats import MXFP4, MXFP8, MXFP8_E5M2, NVFP4, Format
 from mxtensor._layouts import Packed, empty_parts
 
@@ -64,7 +63,6 @@ class DualCast(NamedTuple):
         return self.x.shape[0] if self.x.dim() == 3 else 1
 
     def problem(self) -> Problem:
-        x = self.x
         chosen = {
             "no rows": not self.by_row,
             "no columns": not self.by_column,
@@ -72,13 +70,9 @@ class DualCast(NamedTuple):
             "square": self.square,
             "hadamard": self.hadamard,
         }
-        return Problem(
-            *("dual_cast", describe_device(x.device), self.format, x.dtype, math.prod(x.shape[:-1]), x.shape[-1]),
-            rule=self.rule,
-            groups=None if self.offsets is None else self.groups,
-            across=is_strided(x),
-            options=tuple(name for name, is_on in chosen.items() if is_on),
-        )
+        options = tuple(name for name, is_on in chosen.items() if is_on)
+        groups = None if self.offsets is None else self.groups
+        return cast_problem("dual_cast", self.x, self.format, rule=self.rule, groups=groups, options=options)
 
     def empty_outputs(self) -> Parts:
         """An output that is not wanted has no rows."""

@@ -18,6 +18,7 @@ from pathlib import Path
 import torch
 
 from mxtensor._backends.interface import Device, Kernel, Problem
+from mxtensor._backends.native.programs import cache_folder, source_folder
 
 TABLE_VERSION = 1
 GPU_BACKENDS = ("native", "vendor", "triton")
@@ -47,8 +48,6 @@ def all_settings(kernel: Kernel, problem: Problem) -> list[Hashable]:
 
 @cache
 def _kernel_digest() -> str:
-    from mxtensor._backends.native.programs import source_folder
-
     sources = [path for backend in GPU_BACKENDS for path in (Path(__file__).parent / backend).glob("*.py")]
     sources += [path for path in source_folder().glob("*") if path.suffix in (".cu", ".h")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
@@ -68,8 +67,6 @@ def _identity(device: Device) -> dict[str, str]:
 
 
 def _folder() -> Path:
-    from mxtensor._backends.native.programs import cache_folder
-
     return cache_folder().with_name(f"tuning-v{TABLE_VERSION}")
 
 

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Problem, describe_device, is_strided
+from mxtensor._backends.interface import Problem, cast_problem, describe_device
 from mxtensor._backends.selection import select
 from mxtensor._formats import Format, resolve_rule
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
 from mxtensor._ops import library
-from mxtensor._ops.library import contiguous_rows, signature
-
-
-def _problem(
-    operation: str, format: Format | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **more: Any
-) -> Problem:
-    return Problem(operation, describe_device(device), format, dtype, math.prod(shape[:-1]), shape[-1], **more)
+from mxtensor._ops.library import contiguous_rows
 
 
 def _check_source(x: Tensor) -> None:
@@ -32,15 +24,15 @@ def _check_source(x: Tensor) -> None:
 def _check_quantize(x: Tensor, format: Format, global_scale: Tensor | None, layout: str) -> None:
     _check_source(x)
     library.check_layout(layout, format, x.shape[:-1])
-    library.check_global_scale(format, signature(global_scale), x.shape[:-1])
-    library.check_devices(signature(x), signature(global_scale))
+    library.check_global_scale(format, global_scale, x.shape[:-1])
+    library.check_devices(x, global_scale)
 
 
 def _quantize(x: Tensor, name: str, rule: str, global_scale: Tensor | None, layout: str) -> tuple[Tensor, Tensor]:
     format = Format.named(name)
     rule = resolve_rule(format, rule)
     _check_quantize(x, format, global_scale, layout)
-    problem = _problem("quantize", format, x.shape, x.dtype, x.device, layout=layout, rule=rule, across=is_strided(x))
+    problem = cast_problem("quantize", x, format, layout=layout, rule=rule)
     return select(problem).run(x, format, rule, global_scale, layout)
 
 
@@ -54,9 +46,7 @@ def _checked_packed(
 ) -> Packed:
     format = Format.named(name)
     library.check_float(dtype, "the result")
-    library.check_packed(
-        format, (data.shape, data.dtype, data.device), signature(scale), signature(global_scale), length
-    )
+    library.check_packed(data, scale, global_scale, format, length)
     return Packed(contiguous_rows(data), contiguous_rows(scale), global_scale, format, length)
 
 
@@ -64,7 +54,9 @@ def _dequantize(
     data: Tensor, scale: Tensor, global_scale: Tensor | None, name: str, length: int, dtype: torch.dtype
 ) -> Tensor:
     packed = _checked_packed(data, scale, global_scale, name, length, dtype)
-    problem = _problem("dequantize", packed.format, (*data.shape[:-1], length), dtype, data.device)
+    problem = Problem(
+        "dequantize", describe_device(data.device), packed.format, dtype, math.prod(data.shape[:-1]), length
+    )
     return select(problem).run(packed, dtype)
 
 
@@ -77,7 +69,7 @@ def _dequantize_fake(
 
 def _row_maxima(x: Tensor) -> Tensor:
     _check_source(x)
-    return select(_problem("row_maxima", None, x.shape, x.dtype, x.device, across=is_strided(x))).run(x)
+    return select(cast_problem("row_maxima", x)).run(x)
 
 
 def _row_maxima_fake(x: Tensor) -> Tensor:

@@ -19,9 +19,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # A view of a null storage has its offset for an address. One above this is real, which one cheap call can tell.
 BEYOND_ANY_OFFSET = 1 << 40
 
-# All that the checks read of a tensor. It is hashable, so their outcome can be cached.
-Signature = tuple[torch.Size, torch.dtype, torch.device]
-
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -93,10 +90,6 @@ def _run_if_plain(run: Callable[..., Any], plain: int, general: Any, keyset: Any
     return general.call_boxed(keyset, *arguments)
 
 
-def signature(tensor: Tensor | None) -> Signature | None:
-    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
-
-
 def contiguous_rows(part: Tensor) -> Tensor:
     return part if part.stride()[-1] == 1 else part.contiguous()
 
@@ -106,20 +99,20 @@ def check_float(dtype: torch.dtype, role: str) -> None:
         raise TypeError(f"{role} must be float32, bfloat16 or float16, not {dtype}; convert it with .float()")
 
 
-def check_devices(*tensors: Signature | None) -> None:
-    devices = {tensor[2] for tensor in tensors if tensor is not None}
+def check_devices(*tensors: Tensor | None) -> None:
+    devices = {tensor.device for tensor in tensors if tensor is not None}
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(f"the operands are on different devices, {names}; move them to one with .to()")
 
 
-def check_part(role: str, part: Signature | None, shape: Sequence[int], dtype: torch.dtype) -> None:
-    if part is None or part[1] != dtype or tuple(part[0]) != tuple(shape):
-        found = "none" if part is None else f"{part[1]} of shape {tuple(part[0])}"
+def check_part(role: str, part: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> None:
+    if part is None or part.dtype != dtype or tuple(part.shape) != tuple(shape):
+        found = "none" if part is None else f"{part.dtype} of shape {tuple(part.shape)}"
         raise ValueError(f"{role} must be {dtype} of shape {tuple(shape)}, but got {found}")
 
 
-def check_global_scale(format: Format, global_scale: Signature | None, rows: Sequence[int]) -> None:
+def check_global_scale(format: Format, global_scale: Tensor | None, rows: Sequence[int]) -> None:
     if format.has_outer_scale:
         check_part(f"the {format} global scale", global_scale, (*rows, 1), torch.float32)
     elif global_scale is not None:
@@ -132,14 +125,14 @@ def check_layout(layout: str, format: Format, rows: Sequence[int]) -> None:
 
 
 def check_packed(
+    data: Tensor,
+    scale: Tensor | None,
+    global_scale: Tensor | None,
     format: Format,
-    data: Signature,
-    scale: Signature | None,
-    global_scale: Signature | None,
     length: int,
     layout: str = CANONICAL,
 ) -> None:
-    rows = data[0][:-1]
+    rows = data.shape[:-1]
     if length < 0:
         raise ValueError(f"the length of the blocked axis cannot be {length}")
     check_layout(layout, format, rows)

@@ -21,7 +21,7 @@ from mxtensor._backends.selection import cached_choice, select
 from mxtensor._formats import FORMATS, MXFP8, Format
 from mxtensor._layouts import LAYOUTS, Packed
 from mxtensor._ops import library
-from mxtensor._ops.library import contiguous_rows, signature
+from mxtensor._ops.library import contiguous_rows
 
 SCHEMA = (
     "product.v2(Tensor a, Tensor? a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
@@ -83,9 +83,9 @@ def checked(arguments: tuple[Any, ...]) -> Product:
     a, _, _, b, _, _, offsets, length = arguments[:8]
     if b.dim() != (2 if offsets is None else 3) or a.dim() == 0 or (length is not None and length.dim() == 0):
         raise RuntimeError("a product takes rows and one packed matrix, or a stack of them with offsets")
-    library.check_devices(*map(signature, (*arguments[:8], arguments[BIAS])))
+    library.check_devices(*arguments[:8], arguments[BIAS])
     p = _product_of(arguments)
-    _check_packed(p.b)
+    library.check_packed(*p.b)
     _check_left(p)
     _check_epilogue(p.epilogue._replace(bias=arguments[BIAS]), math.prod(a.shape[:-1]), p.columns)
     if offsets is not None:
@@ -95,20 +95,16 @@ def checked(arguments: tuple[Any, ...]) -> Product:
     return p
 
 
-def _check_packed(packed: Packed) -> None:
-    library.check_packed(packed.format, *map(signature, packed[:3]), packed.length, packed.layout)  # type: ignore[arg-type, call-arg]
-
-
 def _check_left(p: Product) -> None:
     if isinstance(p.a, Packed):
         if p.a.data.dim() != 2 or p.a_format is None:
             raise RuntimeError("a packed left operand must be a matrix, and needs its format")
-        return _check_packed(p.a)
+        return library.check_packed(*p.a)
     if p.a.dtype != torch.float64:
         library.check_float(p.a.dtype, "the dense operand of a product")
     check_contraction(p.a.shape, (p.b.data.shape[-2] if p.across else p.b.length, p.columns))
     if p.a_global is not None:
-        library.check_global_scale(p.a_format or MXFP8, signature(p.a_global), (math.prod(p.a.shape[:-1]),))
+        library.check_global_scale(p.a_format or MXFP8, p.a_global, (math.prod(p.a.shape[:-1]),))
 
 
 def _check_epilogue(e: Epilogue, rows: int, columns: int) -> None:
@@ -189,7 +185,7 @@ def run(*arguments: Any) -> Tensor:
         None if bias is None else (bias.shape, bias.dtype, bias.device, bias.stride()),
         None if a_global is None else (a_global.shape, a_global.dtype, a_global.device, a_global.stride()),
         None if offsets is None else (offsets.shape, offsets.dtype, offsets.device, offsets.stride()),
-        None if a_scale is None else (signature(a_scale), a_scale.stride(), a.stride()),
+        None if a_scale is None else (a_scale.shape, a_scale.dtype, a_scale.device, a_scale.stride(), a.stride()),
         None if length is None else length.shape,
     )
     plans = _plans()
@@ -223,7 +219,7 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
     ctx.save_for_backward(*p.b[:3], p.offsets)
     ctx.packing, ctx.across = p.b[3:], p.across
     ctx.epilogue = Epilogue(inputs[0].dtype, None, p.epilogue.alpha, p.epilogue.beta)
-    ctx.bias = signature(inputs[BIAS])
+    ctx.bias = None if inputs[BIAS] is None else (inputs[BIAS].shape, inputs[BIAS].dtype)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -23,7 +23,7 @@ from mxtensor._backends.training import (
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 from mxtensor._ops import library
-from mxtensor._ops.library import check_part, contiguous_rows, signature
+from mxtensor._ops.library import check_part, contiguous_rows
 from mxtensor._ops.product import check_offsets, check_offsets_shape
 
 
@@ -43,15 +43,11 @@ def _check_grouping(offsets: Tensor, format: Format, align: int) -> None:
         raise ValueError(f"{format} groups are aligned to {HADAMARD_SIZE} values or to a block, not to {align}")
 
 
-def _check_column_global(format: Format, global_scale: Tensor | None, groups: int) -> None:
-    library.check_global_scale(format, signature(global_scale), (groups, 1))
-
-
 def _checked_cast(*arguments: Any) -> DualCast:
     cast = DualCast(*arguments[:5], training_format(arguments[5]), *arguments[6:])  # type: ignore[call-arg]
     x, format = cast.x, cast.format
     library.check_float(x.dtype, "an operand of a quantized product")
-    library.check_devices(*map(signature, arguments[:5]))
+    library.check_devices(*arguments[:5])
     if x.dim() not in ((2, 3) if cast.offsets is None else (2,)):
         raise ValueError(f"a dual cast takes a matrix, or without offsets a stack; got shape {tuple(x.shape)}")
     if cast.rule not in TRAINING_RULES:
@@ -59,11 +55,11 @@ def _checked_cast(*arguments: Any) -> DualCast:
     if cast.square and (cast.hadamard or cast.offsets is not None):
         raise ValueError("square blocks are for weights, which take neither offsets nor the Hadamard transform")
     if cast.by_row:
-        library.check_global_scale(format, signature(cast.row_global), x.shape[:-1])
+        library.check_global_scale(format, cast.row_global, x.shape[:-1])
     if cast.by_column:
-        _check_column_global(format, cast.column_global, cast.groups)
+        library.check_global_scale(format, cast.column_global, (cast.groups, 1))
     if cast.seeds is not None:
-        check_part("the seeds", signature(cast.seeds), (2,), torch.int32)
+        check_part("the seeds", cast.seeds, (2,), torch.int32)
         cast = cast._replace(seeds=cast.seeds.contiguous())
     if cast.offsets is None:
         return cast._replace(align=format.block)
@@ -80,15 +76,15 @@ def _dual_cast(*arguments: Any) -> Parts:
 
 def _checked_outer(*arguments: Any) -> OuterProduct:
     offsets, a_format, b_format, tokens, align, out_dtype = arguments[6:]
-    library.check_devices(*map(signature, arguments[:7]))
+    library.check_devices(*arguments[:7])
     library.check_float(out_dtype, "a product's result")
     operands = []
     for (data, scale, global_scale), name in ((arguments[:3], a_format), (arguments[3:6], b_format)):
         format = training_format(name)
         _check_grouping(offsets, format, align)
         for part, size in zip((data, scale), grouped_room(format, tokens, offsets.shape[0], align), strict=True):
-            check_part(f"a part of {format} columns", signature(part), (data.shape[0], size), torch.uint8)
-        _check_column_global(format, global_scale, offsets.shape[0])
+            check_part(f"a part of {format} columns", part, (data.shape[0], size), torch.uint8)
+        library.check_global_scale(format, global_scale, (offsets.shape[0], 1))
         operands.append(Packed(contiguous_rows(data), contiguous_rows(scale), global_scale, format, tokens))
     a, b = operands
     if a.format.block != b.format.block:

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, Format
 from mxtensor._layouts import CANONICAL, Packed
 from mxtensor._ops import casts
 from mxtensor._ops.library import check_not_freed
 from mxtensor._tensor import fallback, followers, input_scales
-from mxtensor._tensor.dispatch_keys import in_dispatch, linking_views
 from mxtensor._tensor.pointers import WithoutMemory, has_values
 
 Handler = Callable[..., Any]
@@ -30,7 +30,7 @@ def handles(*targets: object) -> Callable[[_Handler], _Handler]:
 
     def register(handler: _Handler) -> _Handler:
         for target in targets:
-            table = OPERATOR_HANDLERS if isinstance(target, (torch._ops.OpOverload, str)) else FUNCTION_HANDLERS
+            table = OPERATOR_HANDLERS if isinstance(target, (_compat.OpOverload, str)) else FUNCTION_HANDLERS
             table[target] = handler
         return handler
 
@@ -104,8 +104,8 @@ class BlockScaledTensor(WithoutMemory):
             cls = BlockScaledTensor._classes[spec.format]
         if torch.compiler.is_dynamo_compiling():  # It puts a call of the class in the graph, but cannot trace further.
             return cls(_fields=(tuple(parts), tuple(spec), tuple(shape), dtype))
-        self = Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=parts.data.device)  # type: ignore[arg-type]
-        torch._C._set_throw_on_mutable_data_ptr(self)  # See pointers.py.
+        self = _compat.make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=parts.data.device)  # type: ignore[arg-type]
+        _compat.forbid_data_ptr(self)  # See pointers.py.
         self._hold(parts, spec)
         return self
 
@@ -247,7 +247,7 @@ class BlockScaledTensor(WithoutMemory):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with _compat.without_subclass_functions():
             # Tracers take the complete path, through the dispatcher.
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
@@ -259,8 +259,8 @@ class BlockScaledTensor(WithoutMemory):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
-            return in_dispatch(_dispatch, func, args, kwargs or {})
+        with _compat.without_subclass_functions():
+            return _compat.in_dispatch(_dispatch, func, args, kwargs or {})
 
 
 def _has_code_above(codes: Tensor, magnitude: int) -> bool:
@@ -284,7 +284,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def _linked_view(handler: Handler, base: BlockScaledTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Takes a view whose parts show each write to the base: in their version, and in their bytes if they are copies."""
-    with linking_views():
+    with _compat.linking_views():
         result = handler(base, *args, **kwargs)
         if isinstance(result, BlockScaledTensor) and not result._spec.read_only:  # It copied nothing.
             return result
@@ -305,7 +305,7 @@ def _copied_parts(result: Any, base: BlockScaledTensor) -> list[Tensor]:
         for view in _views(result)
         if view._spec.read_only
         for part, source in zip(view._parts, base._parts, strict=True)
-        if part is not None and not torch._C._is_alias_of(part, source)  # type: ignore[attr-defined]
+        if part is not None and not _compat.is_alias_of(part, source)
     ]
 
 

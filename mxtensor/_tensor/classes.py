@@ -202,7 +202,7 @@ def from_parts(
     library.check_float(dtype, "dtype")
     data = as_bytes(qdata, f"{format} qdata", torch.float4_e2m1fn_x2 if element.bits == 4 else element.dtype)
     scale = as_bytes(scale, f"the {format} scale", format.scale.dtype)
-    library.check_devices(library.signature(data), library.signature(scale))
+    library.check_devices(data, scale)
     axis = checked_axis(axis, data.dim())
     length = data.shape[axis] * 8 // element.bits if length is None else length
     shape = [*data.shape[:axis], length, *data.shape[axis + 1 :]]

@@ -22,14 +22,14 @@ def _unpickle(version: int, state: dict[str, Any]) -> BlockScaledTensor:
         raise ValueError(f"this tensor was saved in pickle format {version}, which is newer; upgrade mxtensor")
     format, shape, axis = Format.named(state["format"]), tuple(state["shape"]), state["axis"]
     parts = Parts(*(state[name] for name in Parts._fields))
-    data, scale, global_scale, input_scale = map(library.signature, parts)
-    if data is None or not 0 <= axis < len(shape) or tuple(data[0][:-1]) != (*shape[:axis], *shape[axis + 1 :]):
+    data, scale, global_scale, input_scale = parts
+    if data is None or not 0 <= axis < len(shape) or tuple(data.shape[:-1]) != (*shape[:axis], *shape[axis + 1 :]):
         raise ValueError(f"a saved {format} tensor of shape {shape} does not match its data; the file is damaged")
-    library.check_packed(format, data, scale, global_scale, shape[axis])
+    library.check_packed(data, scale, global_scale, format, shape[axis])
     library.check_float(state["dtype"], "a saved tensor's dtype")
     activations = state["activations"] and Format.named(state["activations"])
     if input_scale is not None:
-        library.check_global_scale(activations, input_scale, data[0][:-1])
+        library.check_global_scale(activations, input_scale, data.shape[:-1])
     spec = Spec(format.name, axis, resolve_rule(format, state["scale_rule"]), activations.name if activations else None)
     tensor = BlockScaledTensor._wrap(parts, spec, shape, state["dtype"])
     if state["parameter"]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends.epilogue import Epilogue, group_of_each
 from mxtensor._backends.interface import Product, describe_device
 from mxtensor._backends.training import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
 from mxtensor._compat import constant_when_compiled
@@ -32,8 +32,7 @@ def _group_maxima(row_maxima: Tensor, offsets: Tensor | None) -> Tensor:
     """(groups, 1, 1). Rows past the last offset fall into a spare group, which is dropped."""
     if offsets is None:
         return matrix_maxima(row_maxima).reshape(-1, 1, 1)
-    rows = torch.arange(row_maxima.shape[0], dtype=offsets.dtype, device=offsets.device)
-    groups = torch.searchsorted(offsets.contiguous(), rows, right=True)
+    groups = group_of_each(row_maxima.shape[0], offsets.contiguous())
     maxima = row_maxima.new_zeros(offsets.shape[0] + 1).scatter_reduce(0, groups, row_maxima[:, 0], "amax")
     return maxima[:-1, None, None]
 

@@ -16,6 +16,7 @@ import torch
 import mxtensor as mx
 from mxtensor._backends.interface import Problem
 from mxtensor._backends.native import compilers, decode, driver, expand, finish, matmul, mixed, programs
+from mxtensor._backends.native.arguments import card_declines
 from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4
 from tests.support import sass
 from tests.support.ahead_of_time import CARDS, cuobjdump
@@ -114,7 +115,7 @@ def test_every_decode_kernel_that_can_be_chosen(arch, format, dtype):
 )
 def test_cards_outside_the_table_get_code_too(arch):
     case = replace(problem("sm_120", rows=16), device=replace(CARDS["sm_120"], arch=arch))
-    assert decode.declines(case) is None and finish.declines(case) is None
+    assert decode.declines(case) is None and card_declines(case) is None
     for program in (decode.program(NVFP4, torch.bfloat16, decode.choose_settings(case), True), finish.PROGRAM):
         assert compiler_for("sm_120", "runtime").compile(program.source, arch, program.options).startswith(b"\x7fELF")
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxtensor._backends.cpu import core, training
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem, Product, Repeat
+from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem, Product, Repeat, as_stack
 from mxtensor._backends.training import TRAINED
 from mxtensor._formats import FP8_FORMATS, Format
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
@@ -24,12 +24,6 @@ def declines(problem: Problem) -> str | None:
         return f"the tensors are on {problem.device}"
     loaded = core.load()
     return loaded if isinstance(loaded, str) else None
-
-
-def as_stack(tensor: Tensor) -> Tensor:
-    """(groups, rows, length), without a copy up to three dimensions."""
-    shape = (1, 1, *tensor.shape)
-    return tensor.reshape(math.prod(shape[:-2]), *shape[-2:])
 
 
 def _cast(function: str, dense: Tensor, packed: Packed, rule: str = "floor") -> None:

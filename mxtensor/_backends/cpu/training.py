@@ -7,12 +7,9 @@ from torch import Tensor
 
 from mxtensor._backends.cpu import core
 from mxtensor._backends.cpu.core import RULE_CODES, dense_fields, packed_fields
+from mxtensor._backends.interface import address
 from mxtensor._backends.training import DualCast, OuterProduct, Parts
 from mxtensor._layouts import Packed
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _column_fields(columns: Packed) -> core.Fields:
@@ -29,8 +26,8 @@ def dual_cast(cast: DualCast) -> Parts:
     by_row = packed_fields(Packed(*outputs[:2], cast.row_global, cast.format, length))
     by_column = _column_fields(Packed(*outputs[2:], cast.column_global, cast.format, rows))
     arguments = core.DUAL_CAST.pack(
-        *(torch.get_num_threads(), cast.groups, rows, length, _address(cast.offsets), cast.align),
-        *(RULE_CODES[cast.rule], cast.square, cast.hadamard, _address(cast.seeds)),
+        *(torch.get_num_threads(), cast.groups, rows, length, address(cast.offsets), cast.align),
+        *(RULE_CODES[cast.rule], cast.square, cast.hadamard, address(cast.seeds)),
         *dense_fields(cast.x),
         *(by_row if cast.by_row else (by_row[0], *core.NO_PACKED[1:])),
         *(by_column if cast.by_column else core.NO_PACKED),

@@ -2,6 +2,7 @@
 
 from mxtensor._backends.interface import BYTE_SCALED, Kernel
 from mxtensor._backends.native import decode, finish, matmul, mixed
+from mxtensor._backends.native.arguments import card_declines
 
 KERNELS = (
     decode.KERNEL,
@@ -9,5 +10,5 @@ KERNELS = (
     mixed.KERNEL,
     matmul.EXACT_KERNEL,
     *matmul.OUTER_KERNELS,
-    Kernel("native.finish", "finish", BYTE_SCALED, finish.declines, finish.finish),
+    Kernel("native.finish", "finish", BYTE_SCALED, card_declines, finish.finish),
 )

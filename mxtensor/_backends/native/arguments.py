@@ -29,10 +29,10 @@ TENSOR_MAP = "128s"
 MAP_ALIGNMENT = 64
 
 
-def card_declines(device: Device) -> str | None:
-    if device.capability >= 80 or device.arch in AMD_ARCHS:
+def card_declines(problem: Problem) -> str | None:
+    if problem.device.capability >= 80 or problem.device.arch in AMD_ARCHS:
         return None
-    return f"it needs sm_80 or later, gfx942 or gfx950, and the tensors are on {device}"
+    return f"it needs sm_80 or later, gfx942 or gfx950, and the tensors are on {problem.device}"
 
 
 def product_declines(problem: Problem) -> str | None:
@@ -68,10 +68,6 @@ def template(*fields: int | float | str) -> Callable[..., bytes]:
         return pack(*parts)
 
     return fill
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def dense_fields(tensor: Tensor | None) -> tuple[int | str, ...]:

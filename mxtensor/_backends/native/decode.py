@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Device, Problem, Product, Repeat
+from mxtensor._backends.interface import Device, Problem, Product, Repeat, address
 from mxtensor._backends.native import expand, prepared, programs
 from mxtensor._backends.native.arguments import (
     DECODED,
@@ -16,7 +16,6 @@ from mxtensor._backends.native.arguments import (
     TYPE_CODES,
     WIDE,
     AlignedPart,
-    address,
     card_declines,
     dense_fields,
     groups_fields,
@@ -47,7 +46,7 @@ RAGGED = Settings(8, 1, 4, 1, 3)
 
 
 def declines(problem: Problem) -> str | None:
-    if reason := card_declines(problem.device) or product_declines(problem):
+    if reason := card_declines(problem) or product_declines(problem):
         return reason
     limit = max(MOST_ROWS, ROWS_A_GROUP * (problem.groups or 0))
     if problem.rows > limit:

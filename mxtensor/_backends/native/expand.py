@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Device, Problem, Product, aligned, describe_device
+from mxtensor._backends.interface import Device, Problem, Product, address, aligned, describe_device
 from mxtensor._backends.native import programs
 from mxtensor._backends.native.arguments import (
     FORMAT_CODES,
     LATER,
     TYPE_CODES,
     AlignedPart,
-    address,
     groups_fields,
     rows_fields,
     template,

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Problem, describe_device
+from mxtensor._backends.interface import address, describe_device
 from mxtensor._backends.native import programs
 from mxtensor._backends.native.arguments import (
-    address,
-    card_declines,
     dense_fields,
     groups_fields,
     rows_fields,
@@ -20,10 +18,6 @@ from mxtensor._backends.native.driver import Geometry
 
 THREADS = 256
 PROGRAM = programs.Program.of("finish", threads=THREADS)
-
-
-def declines(problem: Problem) -> str | None:
-    return card_declines(problem.device)
 
 
 def finish(sums: Tensor, e: Epilogue, offsets: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Device, Problem, Product, Repeat
+from mxtensor._backends.interface import Device, Problem, Product, Repeat, address
 from mxtensor._backends.native import driver, expand, prepared, programs
 from mxtensor._backends.native.arguments import (
     CANONICAL_DECODED,
@@ -17,7 +17,6 @@ from mxtensor._backends.native.arguments import (
     TENSOR_MAP,
     WIDE,
     AlignedPart,
-    address,
     dense_fields,
     free_processors,
     groups_fields,

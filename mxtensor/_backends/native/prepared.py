@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -41,7 +42,6 @@ def kernel(
         is_odd = p.offsets is not None and not p.offsets.is_contiguous()
         return None if is_odd or 0 in (problem.rows, problem.columns, problem.groups) else prepare(p, problem)
 
-    def product(p: Product) -> Tensor:
-        return run(prepare, p)
-
-    return Kernel(name, "product", accepts, limits, product, takes_any_rank=True, prepare=prepare_if_usual, **more)
+    return Kernel(
+        name, "product", accepts, limits, partial(run, prepare), takes_any_rank=True, prepare=prepare_if_usual, **more
+    )

@@ -31,12 +31,14 @@ def divide(values: Tensor, divisor: float) -> Tensor:
     return values / values.new_full((), divisor)
 
 
-def encode(values: Tensor, element: Element) -> Tensor:
-    """The nearest code to each finite float32 value, ties to even, saturating."""
+def encode(values: Tensor, element: Element, noise: Tensor | None = None) -> Tensor:
+    """The nearest code to each finite float32 value, ties to even, saturating. 24 bits of `noise` round at random."""
     magnitude = values.abs().clamp(max=element.max)
     exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp(min=element.min_exponent)
     per_step = ((127 + element.mantissa_bits - exponent) << 23).view(torch.float32)
-    codes = (magnitude * per_step).round().int() + ((exponent - element.min_exponent) << element.mantissa_bits)
+    steps = magnitude * per_step
+    whole = steps.round().int() if noise is None else ((steps * 2**24).int() + noise) >> 24
+    codes = whole + ((exponent - element.min_exponent) << element.mantissa_bits)
     negative = -codes & 0xFF if element.is_integer else codes | 1 << (element.bits - 1)
     return torch.where(values.signbit(), negative, codes).to(torch.uint8)
 
@@ -157,20 +159,36 @@ def _quantize_under_floats(x: Tensor, format: Format, outer: Tensor | None) -> t
     return codes.contiguous(), scale.contiguous()
 
 
+def pack_blocks(
+    values: Tensor,
+    format: Format,
+    rule: str,
+    global_scale: Tensor | None,
+    dtype: torch.dtype,
+    square: bool = False,
+    noise: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Codes and scale codes for float32 values that came as `dtype`. A `square` of a matrix's blocks shares a scale."""
+    blocks = _blocks(values, format)
+    maxima = blocks.abs().amax(-1)
+    if square:
+        squares = F.pad(maxima, (0, 0, 0, -len(maxima) % format.block)).unflatten(0, (-1, format.block))
+        maxima = squares.amax(1).repeat_interleave(format.block, 0)[: len(maxima)]
+    finite = maxima.isfinite()
+    blocks, maxima = torch.where(finite[..., None], blocks, 0.0), torch.where(finite, maxima, 0.0)
+    scale = scale_codes(maxima, format, "even" if rule == "search" else rule, global_scale, dtype)
+    if rule == "search":
+        scale = searched_codes(blocks, scale, format, global_scale, dtype)
+    codes = encode((blocks / steps_of(scale, format, global_scale)[..., None]).flatten(-2), format.element, noise)
+    return pack_codes(codes, format.element.bits), torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
+
+
 def quantize(
     x: Tensor, format: Format, rule: str, global_scale: Tensor | None, layout: str = CANONICAL
 ) -> tuple[Tensor, Tensor]:
     if not format.scale.is_coded:
         return _quantize_under_floats(x, format, global_scale)
-    blocks = _blocks(x.float(), format)
-    finite = blocks.isfinite().all(-1)
-    blocks = torch.where(finite[..., None], blocks, 0.0)
-    scale = scale_codes(blocks.abs().amax(-1), format, "even" if rule == "search" else rule, global_scale, x.dtype)
-    if rule == "search":
-        scale = searched_codes(blocks, scale, format, global_scale, x.dtype)
-    step = steps_of(scale, format, global_scale)
-    data = pack_codes(encode(blocks / step[..., None], format.element).flatten(-2), format.element.bits)
-    scale = torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
+    data, scale = pack_blocks(x.float(), format, rule, global_scale, x.dtype)
     return data.contiguous(), LAYOUTS[layout].pack(format, scale).contiguous()
 
 

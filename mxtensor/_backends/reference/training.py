@@ -18,8 +18,8 @@ from mxtensor._backends.training import (
     OuterProduct,
     Parts,
 )
-from mxtensor._formats import Element, Format
-from mxtensor._layouts import Packed, block_count, pack_codes, round_up, row_bytes
+from mxtensor._formats import Format
+from mxtensor._layouts import Packed, block_count, round_up, row_bytes
 
 WORD = 0xFFFFFFFF
 
@@ -38,15 +38,6 @@ def noise(seed: Tensor, first_row: int, rows: int, columns: int) -> Tensor:
     return (scramble(keys[:, None] ^ torch.arange(columns, device=seed.device)) >> 8).int()
 
 
-def encode_stochastically(values: Tensor, element: Element, noise: Tensor) -> Tensor:
-    magnitude = values.abs().clamp(max=element.max)
-    exponent = ((magnitude.view(torch.int32) >> 23) - 127).clamp(min=element.min_exponent)
-    per_fraction = ((127 + element.mantissa_bits + 24 - exponent) << 23).view(torch.float32)
-    steps = ((magnitude * per_fraction).int() + noise) >> 24
-    codes = steps + ((exponent - element.min_exponent) << element.mantissa_bits)
-    return (codes | values.signbit().int() << (element.bits - 1)).to(torch.uint8)
-
-
 def hadamard(values: Tensor) -> Tensor:
     """The orthonormal transform of each 16 values along the last axis, in the order that fixes its rounding."""
     signs = [(-1 if HADAMARD_SIGNS >> i & 1 else 1) / HADAMARD_GAIN for i in range(HADAMARD_SIZE)]
@@ -57,40 +48,18 @@ def hadamard(values: Tensor) -> Tensor:
     return mixed.reshape(values.shape)
 
 
-def _pack(
-    cast: DualCast, values: Tensor, global_scale: Tensor | None, noise: Tensor | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Packs a matrix whose rows are whole blocks."""
-    format, block = cast.format, cast.format.block
-    blocks = values.unflatten(-1, (values.shape[-1] // block, block))
-    maxima = blocks.abs().amax(-1)
-    if cast.square:
-        squares = F.pad(maxima, (0, 0, 0, -len(maxima) % block)).unflatten(0, (-1, block))
-        maxima = squares.amax(1).repeat_interleave(block, 0)[: len(maxima)]
-    finite = maxima.isfinite()
-    blocks, maxima = torch.where(finite[..., None], blocks, 0.0), torch.where(finite, maxima, 0.0)
-    scale = casts.scale_codes(maxima, format, cast.rule, global_scale, dtype)
-    scaled = (blocks / casts.steps_of(scale, format, global_scale)[..., None]).flatten(-2)
-    if noise is None:
-        codes = casts.encode(scaled, format.element)
-    else:
-        codes = encode_stochastically(scaled, format.element, noise)
-    return pack_codes(codes, format.element.bits), torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
-
-
 def _pack_rows(cast: DualCast, x: Tensor, first_row: int, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     values = F.pad(x.float(), (0, -x.shape[1] % cast.format.block))
     bits = None if cast.seeds is None else noise(cast.seeds[0], first_row, *values.shape)
-    return _pack(cast, values, global_scale, bits, x.dtype)
+    return casts.pack_blocks(values, cast.format, cast.rule, global_scale, x.dtype, cast.square, bits)
 
 
 def _pack_columns(cast: DualCast, x: Tensor, first_row: int, group: int) -> tuple[Tensor, Tensor]:
     values = F.pad(x.float().T, (0, -len(x) % cast.format.block))
     bits = None if cast.seeds is None else noise(cast.seeds[1], first_row, values.shape[1], len(values)).T
     global_scale = None if cast.column_global is None else cast.column_global[group]
-    if cast.hadamard:
-        return _pack(cast, hadamard(values), global_scale, bits, torch.float32)
-    return _pack(cast, values, global_scale, bits, x.dtype)
+    values, dtype = (hadamard(values), torch.float32) if cast.hadamard else (values, x.dtype)
+    return casts.pack_blocks(values, cast.format, cast.rule, global_scale, dtype, cast.square, bits)
 
 
 def _stretches(offsets: Tensor, tokens: int, format: Format, align: int) -> Iterator[tuple[int, range, slice, slice]]:

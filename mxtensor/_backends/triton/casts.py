@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Product, as_stack
 from mxtensor._backends.triton import settings
 from mxtensor._backends.triton.blocks import (
     allows_ptx,
@@ -33,7 +33,6 @@ from mxtensor._backends.triton.tiles import (
     LooseRows,
     PackedRows,
     Strided,
-    as_stack,
     is_transposed,
     join_pairs,
     load_code_pairs,

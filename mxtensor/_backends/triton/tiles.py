@@ -6,7 +6,6 @@ blocked axis, which is a multiple of its `WIDTH`. `live` masks the rows. `matrix
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import triton
@@ -53,7 +52,10 @@ class PackedRows(NamedTuple):
 
 @varying("scale_matrix_stride", "scale_row_stride", "blocks")
 class LooseRows(NamedTuple):
-    """`PackedRows` for a kernel that gains nothing from aligned scales, so that one binary serves more lengths."""
+    """`PackedRows` for a kernel that gains nothing from aligned scales, so that one binary serves more lengths.
+
+    It repeats the fields, since Triton's compiler does not see those of a subclass.
+    """
 
     data: Any
     data_matrix_stride: Any
@@ -64,12 +66,6 @@ class LooseRows(NamedTuple):
     length: Any
     used_bytes: Any
     blocks: Any
-
-
-def as_stack(tensor: Tensor) -> Tensor:
-    """(matrices, rows, length), without a copy up to three dimensions."""
-    shape = (1, 1, *tensor.shape)
-    return tensor.reshape(math.prod(shape[:-2]), *shape[-2:])
 
 
 def strided(tensor: Tensor | None) -> Strided | Column | None:
