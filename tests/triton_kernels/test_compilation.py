@@ -37,7 +37,7 @@ def empty(*shape, dtype=torch.float32):
 
 def empty_packed(name, *shape, layout=CANONICAL):
     format, (*rows, length) = FORMATS[name], shape
-    global_scale = empty(*rows, 1) if format.has_global_scale else None
+    global_scale = empty(*rows, 1) if format.has_outer_scale else None
     return Packed(*empty_parts(format, rows, length, "meta", layout), global_scale, format, length, layout)
 
 

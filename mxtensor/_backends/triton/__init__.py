@@ -4,39 +4,49 @@ from __future__ import annotations
 
 from functools import partial
 
-from mxtensor._backends.interface import BYTE_SCALED, Kernel, Problem
+from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem
 from mxtensor._backends.training import TRAINED
-from mxtensor._backends.triton import methods, settings
+from mxtensor._backends.triton import fp8_settings, methods, settings
 from mxtensor._backends.triton.support import declines, deferred, prepare, replayed, triton_version
+from mxtensor._formats import FP8_FORMATS
 
 __all__ = ["KERNELS", "triton_version"]
 
 RULES = ("floor", "rceil", "even", "ceil")
 LONGEST_SUM = 2**30  # Positions along a sum are 32-bit. All addresses are 64-bit.
+FP8_WEIGHTS = Accepts(FP8_FORMATS, activations=(*BYTE_SCALED.formats, *FP8_FORMATS))
+FP8_ROWS = BYTE_SCALED._replace(activations=FP8_FORMATS)
 
 
 def _declines_rule(rules: tuple[str, ...], problem: Problem) -> str | None:
     return declines(problem) or (None if problem.rule in rules else f"it has no {problem.rule} rule")
 
 
-def _product(name: str, method: str, module: str) -> Kernel:
-    def declines_product(problem: Problem) -> str | None:
-        if problem.depth > LONGEST_SUM:
-            return f"it sums at most {LONGEST_SUM} products into a result"
-        return declines(problem) or (None if method == methods.DECODED else settings.objection(method, problem))
+def _declines_product(method: str, problem: Problem) -> str | None:
+    if problem.depth > LONGEST_SUM:
+        return f"it sums at most {LONGEST_SUM} products into a result"
+    return declines(problem) or (None if method == methods.DECODED else settings.objection(method, problem))
 
+
+def _product(name: str, method: str, module: str) -> Kernel:
     run = deferred(module, "product")
     return Kernel(
         name,
         "product",
         BYTE_SCALED,
-        declines_product,
+        partial(_declines_product, method),
         replayed(run),
         prepare=partial(prepare, run),
         settings=lambda problem: settings.tiling(method, problem),
         candidates=partial(settings.alternatives, method),
     )
 
+
+def _declines_fp8_rows(problem: Problem) -> str | None:
+    return _declines_product(methods.DECODED, problem) or (None if problem.a_format else "the activations are dense")
+
+
+_fp8_product = deferred("fp8_product", "product")
 
 KERNELS = (
     Kernel(
@@ -62,4 +72,23 @@ KERNELS = (
     _product("triton.scaled_product", methods.SCALED, "scaled"),
     _product("triton.panel_product", methods.PANELS, "panels"),
     _product("triton.product", methods.DECODED, "product"),
+    Kernel("triton.fp8_quantize", "quantize", FP8_WEIGHTS, declines, replayed(deferred("fp8_casts", "quantize"))),
+    Kernel("triton.fp8_dequantize", "dequantize", FP8_WEIGHTS, declines, replayed(deferred("fp8_casts", "dequantize"))),
+    Kernel(
+        "triton.fp8_product",
+        "product",
+        FP8_WEIGHTS,
+        partial(_declines_product, methods.DECODED),
+        replayed(_fp8_product),
+        prepare=partial(prepare, _fp8_product),
+        settings=fp8_settings.tiling,
+        candidates=fp8_settings.alternatives,
+    ),
+    Kernel(
+        "triton.fp8_rows_product",
+        "product",
+        FP8_ROWS,
+        _declines_fp8_rows,
+        replayed(deferred("fp8_product", "product_of_fp8_rows")),
+    ),
 )

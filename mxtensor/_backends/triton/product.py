@@ -41,7 +41,7 @@ def _by_lane(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _accumulate(
+def accumulate(
     sums: tl.tensor, x: tl.tensor, weights: tl.tensor, TERMS: tl.constexpr, AWAIT: tl.constexpr
 ) -> tl.tensor:
     """Adds `weights @ x.T`, taking a wider `x` eight bits at a time. Only the left operand can stay in registers."""
@@ -100,7 +100,7 @@ def product_kernel(
             weights = load_operand(b, group, columns, live_columns, start, DEPTH, F, SWIZZLED, WORDS, PTX)
         if BY_LANE:
             x, weights = _by_lane(x), _by_lane(weights)
-        sums = _accumulate(sums, x, weights, TERMS, AWAIT)
+        sums = accumulate(sums, x, weights, TERMS, AWAIT)
     store_sums(work, finish, tl.trans(sums), split, group, rows, live_rows, columns, live_columns)
 
 
@@ -108,7 +108,7 @@ def must_await_dots(device: Device, tiling: settings.Tiling) -> bool:
     return device.capability == 90 and not settings.uses_mma_sync(device, tiling) and has_racing_assembler()
 
 
-def _in_usual_order(a: Tensor) -> Tensor:
+def in_usual_order(a: Tensor) -> Tensor:
     """Rows that would need a binary of their own, and narrow loads in it, are copied."""
     like_contiguous = a.is_contiguous() or (a.stride(1) == 1 and a.stride(0) % 16 == a.shape[1] % 16 == 0)
     return a if like_contiguous and a.data_ptr() % 16 == 0 else a.clone(memory_format=torch.contiguous_format)
@@ -116,7 +116,7 @@ def _in_usual_order(a: Tensor) -> Tensor:
 
 def product(p: Product) -> Tensor:
     a, row_scale = casts.dense_operand(p)
-    a = _in_usual_order(a)
+    a = in_usual_order(a)
     rows, depth = a.shape
     device = settings.device_of(a)
     e = p.epilogue._replace(row_scale=row_scale, column_scale=None if p.across else p.b.global_scale)

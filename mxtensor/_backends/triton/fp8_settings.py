@@ -1,0 +1,28 @@
+"""The tilings of the FP8 product: those of the decoded product, cut to what one block's scales cover."""
+
+from __future__ import annotations
+
+from mxtensor._backends.interface import Problem
+from mxtensor._backends.triton import settings
+from mxtensor._backends.triton.methods import DECODED
+from mxtensor._backends.triton.settings import Tiling
+from mxtensor._formats import FP8_BLOCK
+
+
+def fitted(base: Tiling, problem: Problem) -> Tiling:
+    if problem.across:  # Rows are split into terms, which takes registers.
+        depth = min(base.depth, 32) if base.rows > 32 and problem.device.arch else base.depth
+        return base._replace(columns=min(base.columns, FP8_BLOCK.block), depth=depth)
+    if FP8_BLOCK not in (problem.format, problem.a_format):
+        return base
+    # A block's sums need registers of their own.
+    return base._replace(rows=min(base.rows, 64), depth=min(base.depth, FP8_BLOCK.block))
+
+
+def tiling(problem: Problem) -> Tiling:
+    return fitted(settings.tiling(DECODED, problem), problem)
+
+
+def alternatives(problem: Problem) -> list[Tiling]:
+    steps = dict.fromkeys(fitted(step, problem) for step in settings.alternatives(DECODED, problem))
+    return [step for step in steps if step != tiling(problem)]
