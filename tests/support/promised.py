@@ -4,11 +4,13 @@ They must decline everything else. To teach one of them a new case, add it here 
 """
 
 import torch
+from packaging.version import Version
 
 from mxtensor._backends.interface import BIAS_BY_ROW
 
 NATIVE_FORMATS = {"mxfp4", "nvfp4", "mxfp8"}
 SAME_ON_BOTH_SIDES = {("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4")}
+SCALED_BY_ROW = {"fp8", "fp8_tensor"}
 WITH_E5M2 = {("mxfp8_e5m2", "mxfp8"), ("mxfp8", "mxfp8_e5m2")}
 
 
@@ -61,10 +63,26 @@ def _vendors_grouped(p, pair):
     return pair in SAME_ON_BOTH_SIDES and not _is_empty(p) and p.depth % 32 == 0 and p.rows >= 8 * p.groups
 
 
+def _vendors_fp8(p, pair):
+    if p.operation != "product" or _is_empty(p) or p.columns % 16 or p.depth % 16:
+        return False
+    if p.groups is not None:
+        fits = p.out_dtype == torch.bfloat16 and p.groups <= 1024 and p.rows >= 8 * p.groups
+        return fits and p.device.arch == "sm_90" and set(pair) <= SCALED_BY_ROW
+    if p.device.arch in ("sm_89", "sm_90") and p.out_dtype == torch.float32:
+        return False
+    if pair == ("fp8_block", "fp8_block"):
+        is_recent = torch.version.cuda is not None and Version(torch.version.cuda) >= Version("12.9")
+        return is_recent and p.device.arch == "sm_90" and p.depth % 128 == 0 and p.depth > 128
+    return set(pair) <= SCALED_BY_ROW and (p.device.capability >= 89 or p.device.arch == "gfx950")
+
+
 def vendor(p):
     pair = p.a_format, p.format
     if not _is_plain(p):
         return False
+    if p.format in (*SCALED_BY_ROW, "fp8_block"):
+        return _vendors_fp8(p, pair)
     if p.groups is not None:
         return _vendors_grouped(p, pair)
     if _is_empty(p):

@@ -84,6 +84,8 @@ class StandIn:
 
     def _scaled_mm(self, a, b, scale_a, scale_b, bias=None, out_dtype=None):
         self.calls.append(Call("_scaled_mm", scale_a, scale_b, bias, out_dtype))
+        if scale_a.dtype == torch.float32:
+            return self._under_floats(a, b, scale_a, scale_b, bias, out_dtype)
         assert self.arch in ("sm_100", "sm_120") and b.shape[1] % 16 == 0 and scale_a.dtype == scale_b.dtype
         pairs = [(FP4, FP4)] if scale_a.dtype == E4M3 else [(E4M3, E4M3), (E4M3, E5M2), (E5M2, E4M3)]
         assert (a.dtype, b.dtype) in pairs and out_dtype in (torch.float32, torch.bfloat16, torch.float16)
@@ -92,6 +94,41 @@ class StandIn:
             assert bias.dtype == out_dtype != torch.float32 and bias.shape == (b.shape[1],) and bias.is_contiguous()
             sums += bias
         return sums.to(out_dtype)
+
+    def _under_floats(self, a, b, scale_a, scale_b, bias, out_dtype):
+        """torch tells the kind of scaling from the scales' shapes and strides, in this order."""
+        assert self.arch in ("sm_89", "sm_90", "sm_100", "sm_120", "gfx950") and a.dtype == b.dtype == E4M3
+        assert b.shape[1] % 16 == 0 and scale_b.dtype == torch.float32
+        assert scale_a.data_ptr() % 16 == scale_b.data_ptr() % 16 == 0
+        (rows, depth), columns = a.shape, b.shape[1]
+        if scale_a.numel() == scale_b.numel() == 1:
+            scales = scale_a, scale_b
+        elif (scale_a.shape, scale_b.shape) == ((rows, 1), (1, columns)):
+            assert scale_a.is_contiguous() and scale_b.is_contiguous()
+            assert out_dtype == torch.bfloat16, "ROCm and older releases have no other"
+            scales = scale_a, scale_b.T
+        else:
+            assert self.arch == "sm_90" and depth % 128 == rows % 4 == 0
+            for scale, outer in ((scale_a, rows), (scale_b.T, columns)):
+                assert (scale.shape, scale.stride()) == ((outer, depth // 128), (1, outer))
+            scales = scale_a.repeat_interleave(128, 1), scale_b.T.repeat_interleave(128, 1)
+        sums = (values_of(a) * scales[0] @ (values_of(b.T) * scales[1]).T).float()
+        if bias is not None:
+            assert bias.dtype == out_dtype != torch.float32 and bias.shape == (columns,) and bias.is_contiguous()
+            sums += bias
+        return sums.to(out_dtype)
+
+    def _grouped_by_row(self, a, b, scale_a, scale_b, offs, out_dtype):
+        self.calls.append(Call("_scaled_grouped_mm", scale_a, scale_b, None, out_dtype))
+        assert self.arch == "sm_90" and out_dtype == torch.bfloat16 and b.shape[-1] % 16 == 0
+        assert a.dtype == b.dtype == E4M3 and offs.dtype == torch.int32 and offs.is_contiguous()
+        assert scale_a.shape == (len(a),) and scale_b.shape == (len(offs), b.shape[-1])
+        assert scale_a.is_contiguous() and scale_b.is_contiguous() and scale_b.dtype == torch.float32
+        left, out = values_of(a) * scale_a[:, None], torch.full((len(a), b.shape[-1]), torch.nan, dtype=out_dtype)
+        for group, (begin, end) in enumerate(pairwise([0, *offs.tolist()])):
+            assert begin <= end <= len(a), "the device would assert"
+            out[begin:end] = left[begin:end] @ values_of(b[group].T).T * scale_b[group]
+        return out
 
     def _scaled_mm_v2(self, a, b, scale_a, recipe_a, swizzle_a, scale_b, recipe_b, swizzle_b, bias, out_dtype, *rest):
         (scale_a,), (scale_b,) = scale_a, scale_b
@@ -106,6 +143,8 @@ class StandIn:
         return (tiled_operand(a, scale_a) @ tiled_operand(b.T, scale_b).T).bfloat16()  # And no bias.
 
     def _scaled_grouped_mm(self, a, b, scale_a, scale_b, offs, out_dtype=None):
+        if scale_a.dtype == torch.float32:
+            return self._grouped_by_row(a, b, scale_a, scale_b, offs, out_dtype)
         assert a.dtype == b.dtype == E4M3 and scale_a.dtype == scale_b.dtype == E8M0
         out = self._grouped("_scaled_grouped_mm", a, b, scale_a, scale_b, offs, out_dtype)
         return out.fill_(torch.nan) if b.dim() == 3 and len(a) < len(offs) else out

@@ -9,7 +9,7 @@ from mxtensor._backends.examples import sample, sample_offsets, sample_packed
 from mxtensor._backends.interface import Product
 from mxtensor._formats import FORMATS, FP8_BLOCK
 from mxtensor._layouts import CANONICAL
-from tests.support.ahead_of_time import CARDS, OTHER_CARDS, compiled
+from tests.support.ahead_of_time import CARDS, compiled
 from tests.support.backend_triton import BACKENDS, interpreting
 from tests.support.gpu import posing_as
 from tests.support.interpreter import checking_addresses
@@ -72,14 +72,6 @@ def test_products_compile_and_use_fp8_cores_only_where_their_sums_are_exact(arch
     else:
         kernel.check(r"mma\S*(bf16|kind::f16)|v_mfma_f32_\w+bf16")
         assert not kernel.has(r"mma\S*(e4m3|f8f6f4)|v_mfma\w*(fp8|f8f6f4)")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", [CASES[0], CASES[6]], ids=str)
-@pytest.mark.parametrize("arch", sorted(set(OTHER_CARDS) - {"gfx1030", "sm_110"}))
-def test_products_fit_the_other_cards(arch, case):
-    for kernel in compiled(arch, run_product, "triton.fp8_product", case):
-        assert kernel.shared_memory <= OTHER_CARDS[arch].shared_memory
 
 
 @pytest.mark.skipif(not any(backend.interpreted for backend in BACKENDS), reason="needs Triton's interpreter")

@@ -77,7 +77,8 @@ def test_every_kernel_declines_with_the_reason(changes, reason, monkeypatch):
         case = problem(
             "sm_90", operation=kernel.operation, rule="search" if "search" in kernel.name else "even", **changes
         )
-        assert reason in kernel.declines(case)
+        activations = kernel.accepts.activations and kernel.accepts.activations[0]
+        assert reason in kernel.declines(replace(case, format=kernel.accepts.formats[0], a_format=activations))
 
 
 @pytest.mark.parametrize("version", [None, (3, 5)])

@@ -8,7 +8,7 @@ import torch
 from mxtensor._backends import examples, first_use, selection
 from mxtensor._backends.interface import Device, Problem
 from mxtensor._backends.triton import support, triton_version
-from mxtensor._formats import MXFP4, MXFP8, NVFP4
+from mxtensor._formats import FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4
 from tests.support.ahead_of_time import OTHER_CARDS, compiled
 from tests.triton_kernels.harness import BY_NAME
 
@@ -24,6 +24,10 @@ WORK = {
     "triton.panel_product": [{}],
     "triton.dual_cast": [{"format": MXFP8, "rule": "rceil"}],
     "triton.outer_product": [{"format": MXFP8, "a_format": MXFP8, "groups": 4, "rule": None}],
+    "triton.fp8_quantize": [{"format": FP8_BLOCK}],
+    "triton.fp8_dequantize": [{"format": FP8}],
+    "triton.fp8_product": [{"format": FP8, "rows": 1}, {"format": FP8_BLOCK, "a_format": FP8_BLOCK}],
+    "triton.fp8_rows_product": [{"a_format": FP8, "rows": 64}],
 }
 
 

@@ -14,7 +14,8 @@ __all__ = ["KERNELS", "triton_version"]
 
 RULES = ("floor", "rceil", "even", "ceil")
 LONGEST_SUM = 2**30  # Positions along a sum are 32-bit. All addresses are 64-bit.
-FP8_WEIGHTS = Accepts(FP8_FORMATS, activations=(*BYTE_SCALED.formats, *FP8_FORMATS))
+ANY_FORMAT = Accepts((*BYTE_SCALED.formats, *FP8_FORMATS))
+FP8_WEIGHTS = Accepts(FP8_FORMATS, activations=ANY_FORMAT.formats)
 FP8_ROWS = BYTE_SCALED._replace(activations=FP8_FORMATS)
 
 
@@ -64,7 +65,7 @@ KERNELS = (
         replayed(deferred("casts", "quantize")),
     ),
     Kernel("triton.dequantize", "dequantize", BYTE_SCALED, declines, replayed(deferred("casts", "dequantize"))),
-    Kernel("triton.row_maxima", "row_maxima", BYTE_SCALED, declines, replayed(deferred("casts", "row_maxima"))),
+    Kernel("triton.row_maxima", "row_maxima", ANY_FORMAT, declines, replayed(deferred("casts", "row_maxima"))),
     Kernel("triton.dual_cast", "dual_cast", TRAINED, declines, replayed(deferred("dual_cast", "dual_cast"))),
     Kernel(
         "triton.outer_product", "outer_product", TRAINED, declines, replayed(deferred("outer_product", "outer_product"))

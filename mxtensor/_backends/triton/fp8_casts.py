@@ -7,15 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxtensor._backends.interface import as_stack
 from mxtensor._backends.triton import casts
 from mxtensor._backends.triton.casts import locate_tile
 from mxtensor._backends.triton.elements import E4M3, INFINITY_BITS, bits_of, decode, encode, from_bits
 from mxtensor._backends.triton.launch import INTERPRETED, launch
-from mxtensor._backends.triton.tiles import Strided, addresses, as_stack, load_values, row_values, store_values, strided
+from mxtensor._backends.triton.tiles import Strided, addresses, load_values, row_values, store_values, strided
 from mxtensor._formats import FP8_BLOCK, Format
 from mxtensor._layouts import Packed, divide_up, empty_parts
 
 BLOCK = tl.constexpr(FP8_BLOCK.block)  # A program takes one block of each of its rows.
+# Products divide elements by this and multiply their scales, so that a sum overflows only where its result would.
+UNIT = tl.constexpr(256.0)
 BAND_ROWS = 128 if INTERPRETED.value else 32  # The interpreter's cost is mostly per program.
 
 
@@ -25,7 +28,7 @@ def _scale_for(maxima: tl.tensor) -> tl.tensor:
     return tl.where(maxima > 0, scale, 1.0)
 
 
-@triton.jit(do_not_specialize=["row_count", "row_tiles", "column_tiles"])
+@triton.jit(do_not_specialize=["row_tiles", "column_tiles"])
 def fp8_quantize_kernel(
     x: Strided,
     given: Strided,
@@ -75,14 +78,18 @@ def fp8_dequantize_kernel(
     column_tiles: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """`scales` has one for each block, or one a row, which then broadcasts."""
+    """`scales` has one for each block, or one a row, which then broadcasts. Without it, the result is in UNITs."""
     matrix, first_row, start = locate_tile(row_tiles, column_tiles, ROWS, BLOCK)
     rows = first_row + tl.arange(0, ROWS)
     live = rows < row_count
     columns = start + tl.arange(0, BLOCK)[None, :]
     codes = tl.load(addresses(data, matrix, rows[:, None], columns), live[:, None] & (columns < length), other=0)
-    scale = tl.load(addresses(scales, matrix, rows, start // BLOCK), live, other=1.0)
-    store_values(out, matrix, rows, live, start, length, decode(codes.to(tl.int32), E4M3) * scale[:, None])
+    values = decode(codes.to(tl.int32), E4M3)
+    if scales is None:
+        values *= 1 / UNIT
+    else:
+        values *= tl.load(addresses(scales, matrix, rows, start // BLOCK), live, other=1.0)[:, None]
+    store_values(out, matrix, rows, live, start, length, values)
 
 
 def _run(kernel: object, height: int, *tensors: Tensor | None, **constants: object) -> None:
@@ -122,6 +129,13 @@ def quantize_activations(x: Tensor, format: Format, static: Tensor | None) -> Pa
         outer = torch.empty_like(maxima) if x.numel() else torch.ones_like(maxima)
         _run(fp8_quantize_kernel, BAND_ROWS, x, maxima, data, outer, SHARED=False)
     return Packed(data, scale, outer, format, x.shape[-1])
+
+
+def elements_in_units(codes: Tensor) -> Tensor:
+    """In bfloat16, which holds them exactly."""
+    out = codes.new_empty(codes.shape, dtype=torch.bfloat16)
+    _run(fp8_dequantize_kernel, BAND_ROWS, codes, None, out)
+    return out
 
 
 def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:

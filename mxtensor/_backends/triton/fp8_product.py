@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from mxtensor._backends.interface import Device, Product
-from mxtensor._backends.triton import casts, fp8_casts, fp8_settings, settings
+from mxtensor._backends.triton import casts, fp8_casts, fp8_settings
 from mxtensor._backends.triton import product as decoded
 from mxtensor._backends.triton.elements import E4M3, HEADROOM, decode, truncate, widen
-from mxtensor._backends.triton.fp8_casts import BLOCK
+from mxtensor._backends.triton.fp8_casts import BLOCK, UNIT
 from mxtensor._backends.triton.launch import INTERPRETED
 from mxtensor._backends.triton.product import TERMS, accumulate, in_usual_order, must_await_dots
 from mxtensor._backends.triton.schedule import (
@@ -29,9 +29,6 @@ from mxtensor._backends.triton.schedule import (
 from mxtensor._backends.triton.tiles import Strided, addresses, strided
 from mxtensor._formats import FP8_FORMATS
 from mxtensor._layouts import Packed
-
-# Elements are divided by this and their scales multiplied, so that a sum overflows only where its result would.
-UNIT = tl.constexpr(256.0)
 
 
 @triton.jit
@@ -75,7 +72,7 @@ def fp8_product_kernel(
     FP8_CORES: tl.constexpr,
     AWAIT: tl.constexpr,
 ) -> None:
-    """`a` holds values or codes. Each step lies within one block, whose scales are those that `finish` lacks."""
+    """`a` holds values, or codes for `FP8_CORES`. Where there are block scales, a step lies within a block."""
     split, group, first_row, end_row, first_column = locate(work, ROWS, COLUMNS, SLOTS)
     rows, columns = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
     live_rows, live_columns = rows < end_row, columns < work.columns
@@ -98,8 +95,6 @@ def fp8_product_kernel(
         if FP8_CORES:
             part = tl.dot(codes.to(tl.float8e4nv, bitcast=True), tl.trans(x.to(tl.float8e4nv, bitcast=True)), part)
         else:
-            if a.pointer.dtype.element_ty == tl.uint8:
-                x = _in_units(x, CONVERTS)
             part = accumulate(part, x, _in_units(codes, CONVERTS), TERMS, AWAIT)
         if BY_BLOCK:
             place = tl.minimum(start, depth - 1)  # The last split may reach past the end, where its sums are zero.
@@ -144,10 +139,12 @@ def product(p: Product) -> Tensor:
     problem, e = p.problem(), p.epilogue
     tiling = fp8_settings.fitted(p.settings, problem) if p.settings else fp8_settings.tiling(problem)
     a_format = None if p.across else problem.a_format
+    device = problem.device
     a_scales = None
     if a_format in FP8_FORMATS:
         a, a_scales, row_scale, _, _, _ = _packed_rows(p)
         a_scales = a_scales if row_scale is None else None
+        a = a if _has_exact_fp8_cores(device) else fp8_casts.elements_in_units(a)
     else:
         a, row_scale = casts.dense_operand(_decoded_rows(p) if p.across and problem.a_format else p)
         a = in_usual_order(a)
@@ -160,7 +157,6 @@ def product(p: Product) -> Tensor:
         terms = max(TERMS[e.out_dtype], 2)
     out = a.new_empty((problem.rows, p.columns), dtype=e.out_dtype)
     finish = finish_for(e._replace(row_scale=row_scale, column_scale=column_scale), out, UNIT.value)
-    device = settings.device_of(a)
     run_tiles(
         fp8_product_kernel,
         *(tiling, problem.depth, p.offsets, finish),
@@ -168,7 +164,7 @@ def product(p: Product) -> Tensor:
         ACROSS=p.across,
         TERMS=terms,
         CONVERTS=device.capability >= 89,
-        FP8_CORES=a_format in FP8_FORMATS and _has_exact_fp8_cores(device),
+        FP8_CORES=a.dtype == torch.uint8,
         AWAIT=must_await_dots(device, tiling),
     )
     return out

@@ -16,7 +16,8 @@ def fitted(base: Tiling, problem: Problem) -> Tiling:
     if FP8_BLOCK not in (problem.format, problem.a_format):
         return base
     # A block's sums need registers of their own.
-    return base._replace(rows=min(base.rows, 64), depth=min(base.depth, FP8_BLOCK.block))
+    warps = 8 if base.rows >= 64 and base.columns >= 128 else base.warps
+    return base._replace(rows=min(base.rows, 64), depth=min(base.depth, FP8_BLOCK.block), warps=warps)
 
 
 def tiling(problem: Problem) -> Tiling:
