@@ -38,6 +38,10 @@ def public_modules() -> list[ModuleType]:
 
 def _definition(value: Any) -> Any:
     """Signatures are read from the source, which is the same under every version of Python and torch."""
+    constructor = vars(value).get("__init__") if inspect.isclass(value) else None
+    if inspect.isfunction(constructor) and constructor.__module__ != value.__module__:  # Published elsewhere.
+        nodes = ast.parse(inspect.getsource(inspect.getmodule(constructor))).body
+        return next(node for node in nodes if getattr(node, "name", None) == value.__name__)
     return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
 
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from mxtensor._checkpoint.entries import Form, canonical_parts
 from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.fitting import checked_loaders, fitted, listed, unused_tensors
-from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
-from mxtensor._extras import require
+from mxtensor._checkpoint.source import Checkpoint, open_checkpoint, summarized
 from mxtensor._model.hosts.transformers import UnknownModel
 from mxtensor._model.naming import ModelMap
 from mxtensor._ops.library import check_float
@@ -50,10 +49,6 @@ def load(
     return model
 
 
-def summarized(notes: list[str]) -> list[str]:
-    return notes if len(notes) <= 6 else [*notes[:5], f"and {len(notes) - 5} more notes"]
-
-
 def load_model(
     source: Checkpoint, dtype: torch.dtype | None, device: torch.device | str | None, model: nn.Module | None = None
 ) -> Any:
@@ -74,7 +69,9 @@ def load_model(
     if is_new and model.can_generate():  # type: ignore[operator]
         model.generation_config = source.generation_config()
     if frozen and names.host.library == "transformers":
-        require("mxtensor.integrations.transformers", "transformers")._attach_quantizer(model)
+        from mxtensor._checkpoint.pretrained import attach_quantizer  # It imports transformers.
+
+        attach_quantizer(model)
     return model.eval() if is_new else model
 
 

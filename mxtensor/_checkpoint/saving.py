@@ -10,9 +10,9 @@ from mxtensor import _compat
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
-from mxtensor._checkpoint.loading import summarized
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, plan_output
 from mxtensor._checkpoint.schemes import writable_layout
+from mxtensor._checkpoint.source import summarized
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._model.naming import ModelMap
 from mxtensor._tensor import BlockScaledTensor

@@ -144,3 +144,7 @@ def _model_dtype(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> tor
         return declared
     forms = [entry.form for name, entry in entries.items() if not name.endswith(("scale", "scale_2", "scale_inv"))]
     return max(FLOAT_DTYPES, key=lambda dtype: sum(form.values for form in forms if form.dtype == dtype))
+
+
+def summarized(notes: list[str]) -> list[str]:
+    return notes if len(notes) <= 6 else [*notes[:5], f"and {len(notes) - 5} more notes"]

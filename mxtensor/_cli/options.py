@@ -14,8 +14,8 @@ import torch
 from mxtensor._checkpoint.files.folders import CONFIG, STAGING
 from mxtensor._checkpoint.files.tokenizer import load_tokenizer
 from mxtensor._checkpoint.fitting import checked_loaders
-from mxtensor._checkpoint.loading import load_model, summarized
-from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
+from mxtensor._checkpoint.loading import load_model
+from mxtensor._checkpoint.source import Checkpoint, open_checkpoint, summarized
 from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._model.hosts.transformers import parse_config

@@ -205,11 +205,11 @@ def test_a_weight_whose_sum_overflows_is_packed():
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor", "fp8"])
 def test_an_export_says_when_fused_layers_share_no_scale(format, original, tmp_path):
-    from mxtensor.integrations.transformers import _attach_quantizer
+    from mxtensor._checkpoint.pretrained import attach_quantizer
 
     model, _ = original("llama")
     torchao.quantize_(model.model.layers, TorchaoConfig(format))
-    _attach_quantizer(model)
+    attach_quantizer(model)
     said = {}
     for name, export in {
         **{layout: lambda path, to=layout: mx.save(model, path, to) for layout in layouts_for(format)},
