@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import subprocess
 import sys
 import typing
@@ -71,6 +72,15 @@ def test_declared_results_have_public_types(module):
     for name, value in members(pytest.importorskip(module, exc_type=ImportError)).items():
         found = [cls for hint in declared_results(value) for cls in classes_in(hint)]
         assert not list(filter(is_private, found)), name
+
+
+@pytest.mark.parametrize("module", ["mxtensor", "mxtensor.training", *INTEGRATIONS])
+def test_functions_document_their_arguments(module):
+    for name, value in members(pytest.importorskip(module, exc_type=ImportError)).items():
+        if inspect.isfunction(value):
+            quoted = re.findall(r"`(\w+)`", value.__doc__)
+            listed = " ".join(re.findall(r"^ +([\w, ]+): ", value.__doc__, re.MULTILINE)).replace(",", "").split()
+            assert set(inspect.signature(value).parameters) <= {*quoted, *listed}, name
 
 
 def test_returned_values_have_public_types(tmp_path):

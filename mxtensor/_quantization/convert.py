@@ -29,13 +29,18 @@ def convert(
 ) -> Report:
     """Replaces the model's weights with packed ones, one at a time, and reports on each.
 
-    By default it takes linear layers, attention projections and experts. `include` replaces that
-    choice and `exclude` narrows it. `format` and `activations` may map patterns to formats.
-
-    `method` is "rtn", "search" or "gptq". It defaults to "gptq" given `calibration`, an iterable of tensors or
-    of dicts of keyword arguments, and otherwise to the format's best without data. Calibration also fixes the
-    scales of nvfp4, fp8 and fp8_tensor activations. `bits_per_weight` promotes the most sensitive layers to MXFP8,
-    up to that mean size.
+    Args:
+        model: Any module. It is changed in place.
+        format: The weights' format, or a mapping from patterns to formats, where the first match wins.
+        activations: Also quantize each layer's input to this format, at every call. It may be a mapping too.
+        include: The layers to take, in place of linear layers, attention projections and experts: globs over
+            their names, or a predicate of `(name)` or `(name, module)`.
+        exclude: The layers to leave alone, given in the same way.
+        method: "rtn", "search" or "gptq". By default "gptq" given `calibration`, and otherwise the format's best
+            without data.
+        calibration: Batches to run the model on: tensors, or dicts of keyword arguments. They also fix the scales
+            of nvfp4, fp8 and fp8_tensor activations.
+        bits_per_weight: Promote the most sensitive layers to MXFP8, up to this mean size.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}; for one tensor use mxtensor.quantize")
