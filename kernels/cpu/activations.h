@@ -1,6 +1,7 @@
 // Prepares the left operand of a product, row by row, in the form that its kernel reads.
 #pragma once
 
+#include "cast_entries.h"
 #include "fixed.h"
 #include "fp8.h"
 
@@ -9,12 +10,15 @@ namespace {
 
 // How a prepared row is held, which decides the kernels that may take it.
 enum class RowForm : Byte {
-  exact,    // See fixed.h.
-  rounded,  // Likewise.
+  exact,  // These three are the encodings of fixed.h.
+  stream_rounded,
+  tile_rounded,
   floats,
   extreme,  // Floats so large or small that partial sums could leave float32's range.
   done,     // Its results are written, and need no second pass.
 };
+
+MX_INLINE bool is_rounded(RowForm form) { return form == RowForm::stream_rounded || form == RowForm::tile_rounded; }
 
 // The odd cache line keeps the rows of a tile out of each other's cache sets.
 MX_INLINE Index prepared_row_bytes(Index depth) { return round_up(depth, SPAN) * sizeof(float) + 64; }
@@ -32,7 +36,7 @@ inline float largest_magnitude(const float* values, Index count) {
   return load<float>(&bits);
 }
 
-// What rounding did to a row. It follows the row's chunks, and a vector for each chunk follows it:
+// What rounding did to a row. It follows the row's chunks, and a vector for each piece follows it:
 // the variance of each lane's eight errors, in squared `unit`s.
 struct alignas(VECTOR_BYTES) RoundingError {
   float unit;
@@ -42,7 +46,8 @@ struct alignas(VECTOR_BYTES) RoundingError {
 // Stands for whatever is too small to survive being squared.
 constexpr float LEAST_VARIANCE = 0x1p-60f;
 
-MX_INLINE Index error_offset(Index depth) { return divide_up(depth, CHUNK) * CHUNK_BYTES<Rounded>; }
+static_assert(CHUNK_BYTES<StreamRounded> == CHUNK_BYTES<TileRounded>);
+MX_INLINE Index error_offset(Index depth) { return divide_up(depth, CHUNK) * CHUNK_BYTES<StreamRounded>; }
 
 // A power of two keeps most 16-bit inputs exact. With 15 bits, a block's sum fits in 32.
 MX_INLINE I32 step_exponent(I32 largest) { return max(largest >> 23, splat(32)) - 13; }
@@ -65,8 +70,8 @@ MX_INLINE U32 round_dithered(F32 value, F32 per_step, U32 dither, F32& variance)
 }
 
 // Writes `values * factor` as a rounded row, and its `RoundingError`.
-template <int BLOCK>
-void to_rounded(const float* values, Index depth, float factor, float largest_in_row, Byte* row) {
+template <class Encoding, int BLOCK>
+void round_blocks(const float* values, Index depth, float factor, float largest_in_row, Byte* row) {
   constexpr int SQUARES = 8 / LANES;
   constexpr std::uint32_t GOLDEN = 0x9E3779B9;  // Its multiples spread evenly, over any stretch of columns.
   const I32 top = step_exponent((I32)splat(largest_in_row));
@@ -74,9 +79,8 @@ void to_rounded(const float* values, Index depth, float factor, float largest_in
   RoundingError* rounding = reinterpret_cast<RoundingError*>(row + error_offset(depth));
   F32* variances = reinterpret_cast<F32*>(rounding + 1);
   F32 total = {};
-  U32 dither;
-  for (int lane = 0; lane < LANES; ++lane) dither[lane] = GOLDEN * 8 * lane;
-  for (Index column = 0; column < depth; column += CHUNK, row += CHUNK_BYTES<Rounded>) {
+  U32 dither = (U32)lane_numbers() * (GOLDEN * 8);
+  for (Index column = 0; column < round_up(depth, CHUNK); column += PIECE) {
     F32 elements[SQUARES][LANES];
     MX_UNROLL
     for (int i = 0; i < 8; ++i) elements[i % SQUARES][i / SQUARES] = load<F32>(values + column + i * LANES);
@@ -91,13 +95,18 @@ void to_rounded(const float* values, Index depth, float factor, float largest_in
     MX_UNROLL
     for (int i = 0; i < 8; ++i)
       integers[i] = round_dithered(elements[i / LANES][i % LANES], per_step, dither += GOLDEN, variance);
-    dither += GOLDEN * std::uint32_t{CHUNK - 8};
-    Rounded::encode(integers, reinterpret_cast<U32*>(row));
-    store(row + Rounded::VECTORS * VECTOR_BYTES, step * (factor * Rounded::WEIGHT_UNIT));
+    dither += GOLDEN * std::uint32_t{PIECE - 8};
+    Encoding::encode(integers, step * (factor * Encoding::WEIGHT_UNIT), row + lane_offset<Encoding>(column));
     const F32 units = step * per_unit;
     total += *variances++ = fma(variance * units, units, splat(LEAST_VARIANCE));
   }
   *rounding = {unit[0] * __builtin_fabsf(factor), largest_in_row == 0 ? 0 : sum_lanes(total)};
+}
+
+template <class Encoding>
+void to_rounded(const Product& p, const float* values, float factor, float largest_in_row, Byte* row) {
+  const auto round = p.b.type == Type::nvfp4 ? round_blocks<Encoding, NVFP4::BLOCK> : round_blocks<Encoding, MXFP4::BLOCK>;
+  round(values, p.depth, factor, largest_in_row, row);
 }
 
 // Writes an FP4 row as an exact one, for weights whose blocks lie within its own.
@@ -106,25 +115,17 @@ template <class F, int WEIGHT_BLOCK>
 bool to_exact(PackedRow source, Index depth, Byte* row) {
   const Index blocks = divide_up(depth, F::BLOCK), bytes = divide_up(depth, 2);
   I32 largest = {};
-  for (Index byte = 0; byte < bytes; byte += VECTOR_BYTES, row += CHUNK_BYTES<Exact>) {
-    U8 codes = load_partial(source.data + byte, bytes - byte);
-    if (depth % 2 && bytes - byte <= VECTOR_BYTES) codes[bytes - byte - 1] &= 15;
+  for (Index column = 0; column < round_up(depth, CHUNK); column += PIECE) {
+    const Index left = bytes - column / 2, first = column / F::BLOCK;
+    U8 codes = left > 0 ? load_partial(source.data + column / 2, left) : U8{};
+    if (depth % 2 && left > 0 && left <= VECTOR_BYTES) codes[left - 1] &= 15;
     float scales[4] = {};
-    const Index first = 2 * byte / F::BLOCK;
-    for (Index i = 0; i < min(CHUNK / F::BLOCK, blocks - first); ++i) scales[i] = F::scale(source.scale[first + i]);
+    for (Index i = 0; i < min(PIECE / F::BLOCK, blocks - first); ++i) scales[i] = F::scale(source.scale[first + i]);
     const F32 scale = load_repeated<F::BLOCK / 8>(scales) * source.global;
     largest = max(largest, magnitude_bits(scale));
     const auto [even, odd] = doubled_fp4(codes);
-    I32* to = reinterpret_cast<I32*>(row);
-    to[0] = (I32)even;
-    to[1] = (I32)odd;
-    to[2] = (I32)(scale * (0.5f * Exact::WEIGHT_UNIT));
-    if constexpr (Exact::OFFSET != 0) {
-      const I32 offsets = splat(Exact::OFFSET * 0x01010101);
-      const I32 excess = finish_byte_dots(add_byte_dots(add_byte_dots(I32{}, offsets, to[0]), offsets, to[1]));
-      to[3] = start_byte_dots(-excess);
-      to[4] = start_byte_dots(-across_block<WEIGHT_BLOCK>(excess, [](I32 a, I32 b) MX_LAMBDA { return a + b; }));
-    }
+    const F32 step = scale * (0.5f * Exact::WEIGHT_UNIT);
+    Exact::write<WEIGHT_BLOCK>({(I32)even, (I32)odd}, step, row + lane_offset<Exact>(column));
   }
   const std::int32_t bits = max_lane(largest);
   return is_ordinary(load<float>(&bits));
@@ -138,8 +139,8 @@ inline bool prepare_exact(const Product& p, PackedRow source, Byte* row) {
   return left == Type::nvfp4 && right == left && to_exact<NVFP4, NVFP4::BLOCK>(source, p.depth, row);
 }
 
-// Quantizes the dense row at `values`, which it overwrites, into the memory at `spare`.
-inline PackedRow quantize_row(const Product& p, Index row, float* values, Byte* spare) {
+// Quantizes the dense row, which has been read to `values`, into the memory at `spare`.
+inline PackedRow quantize_row(const Product& p, Index row, const float* values, Byte* spare) {
   const Packed& target = p.a_packed;
   PackedRow packed = {spare, spare + round_up(p.depth, SPAN), 1};
   if (is_fp8(target.type)) {
@@ -152,12 +153,9 @@ inline PackedRow quantize_row(const Product& p, Index row, float* values, Byte* 
     const std::int32_t largest = largest_finite_bits(values, p.depth);
     packed.global = global_scale_for(load<float>(&largest));
   }
-  with_format(target.type, [&](auto format) {
-    using F = decltype(format);
-    for (Index column = 0; column < p.depth; column += SPAN)
-      encode_span<F>(values + column, min(SPAN, p.depth - column), {p.rule, largest_finite(p.a.type)},
-                     advance<F>(packed, column));
-  });
+  Cast cast = {1, 1, 1, p.depth, p.rule, p.a, {target.type, packed.data, 0, 0, packed.scale, 0, 0, &packed.global, 0, 0}};
+  cast.dense.data = with_dtype(p.a.type, [&](auto dtype) { return address<decltype(dtype)>(p.a, 0, row, 0); });
+  MX_CASTS::quantize(cast);
   return packed;
 }
 
@@ -167,8 +165,10 @@ inline bool may_round(const Product& p) {
   return p.out.type != Type::float32 || p.a_packed.type != Type::none;
 }
 
-// Prepares one row at `prepared`, with `preparation_bytes` of scratch at `work`.
-inline RowForm prepare_row(const Product& p, Index row, bool rounds, Byte* work, Byte* prepared) {
+// Prepares one row at `prepared`, with `preparation_bytes` of scratch at `work`. It takes the form `wanted`,
+// unless it can be exact or is not ordinary.
+inline RowForm prepare_row(const Product& p, Index row, RowForm wanted, Byte* work, Byte* prepared) {
+  const bool rounds = is_rounded(wanted);
   float* floats = reinterpret_cast<float*>(prepared);
   float* values = rounds ? reinterpret_cast<float*>(work) : floats;
   float global = 1;
@@ -189,9 +189,9 @@ inline RowForm prepare_row(const Product& p, Index row, bool rounds, Byte* work,
   const float largest = largest_magnitude(values, padded);
   const bool ordinary = largest == 0 ? global == global : is_ordinary(largest * __builtin_fabsf(global));
   if (ordinary && rounds) {
-    const auto round = p.b.type == Type::nvfp4 ? to_rounded<NVFP4::BLOCK> : to_rounded<MXFP4::BLOCK>;
-    round(values, p.depth, global, largest, prepared);
-    return RowForm::rounded;
+    if (wanted == RowForm::stream_rounded) to_rounded<StreamRounded>(p, values, global, largest, prepared);
+    else if constexpr (ROUNDS_FOR_TILES) to_rounded<TileRounded>(p, values, global, largest, prepared);
+    return wanted;
   }
   if (values != floats || global != 1)
     for (Index i = 0; i < padded; i += LANES) store(floats + i, load<F32>(values + i) * global);

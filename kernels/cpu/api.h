@@ -110,6 +110,8 @@ struct Kernels {
   void (*dequantize)(const Cast&);
   void (*row_maxima)(const RowMaxima&);
   void (*product)(const Product&);
+  // Products that differ only in `b`, `columns`, `bias`, `alpha`, `beta` and `out`. They share the work on their rows.
+  void (*products)(const Product* list, Index count);
   void (*dual_cast)(const DualCast&);
   void (*outer_product)(const OuterProduct&);
 };

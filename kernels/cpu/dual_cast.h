@@ -234,7 +234,7 @@ Index plan_runs(const DualCast& cast, Run* runs) {
   return count;
 }
 
-void dual_cast(const DualCast& cast) {
+inline void dual_cast(const DualCast& cast) {
   const Index rows = cast.offsets ? cast.rows : cast.groups * cast.rows, spans = divide_up(cast.length, SPAN);
   Run* runs = static_cast<Run*>(scratch(Purpose::plan, (rows / RUN_ROWS + cast.groups + 1) * sizeof(Run)));
   const Index threads = rows * cast.length > RUN_ROWS * SPAN ? cast.threads : 1;

@@ -159,6 +159,7 @@ struct Format {
   static constexpr int BLOCK = Scale::BLOCK;
   static constexpr Index bytes(Index elements) { return elements * Element::BITS >> 3; }
   static MX_INLINE float scale(Byte code) { return Scale::TABLE.values[code]; }
+  static MX_INLINE float block_scale(const Byte* scales, Index block) { return scale(scales[block]); }
 };
 
 using MXFP4 = Format<E2M1, E8M0Scale>;

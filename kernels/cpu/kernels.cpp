@@ -1,7 +1,6 @@
 // Compiled once per instruction set, with MX_ISA naming it. Everything that the headers define has
 // internal linkage, so the linker cannot put one build's instructions in another's path.
-#include "casts.h"
-#include "dual_cast.h"
+#include "cast_entries.h"
 #include "outer_product.h"
 #include "product.h"
 
@@ -11,6 +10,9 @@
 namespace mx {
 
 extern const Kernels MX_TABLE(MX_ISA);
-const Kernels MX_TABLE(MX_ISA) = {ISA_NAME, quantize, dequantize, row_maxima, product, dual_cast, outer_product};
+const Kernels MX_TABLE(MX_ISA) = {
+    ISA_NAME, MX_CASTS::quantize, MX_CASTS::dequantize, MX_CASTS::row_maxima,
+    product,  products,           MX_CASTS::dual_cast,  outer_product,
+};
 
 }  // namespace mx

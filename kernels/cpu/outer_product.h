@@ -8,9 +8,6 @@
 namespace mx {
 namespace {
 
-// Below this many rows a task would spend much of its time decoding the other operand.
-constexpr Index FEWEST_OUTER_ROWS = 96;
-
 // One group's values, from `position` and `block` on, of the columns from `first` on.
 inline Packed stretch(Packed columns, Index group, Index first, Index position, Index block) {
   with_training_format(columns.type, [&](auto format) {
@@ -25,7 +22,7 @@ void outer_product(const OuterProduct& job) {
   Index block_size = 0;
   with_training_format(job.a.type, [&](auto format) { block_size = format.BLOCK; });
   const Index for_threads = job.threads > 1 ? divide_up(8 * job.threads, job.groups) : 1;
-  const Index parts = max(divide_up(job.rows, PATCH_ROWS), min(for_threads, job.rows / FEWEST_OUTER_ROWS));
+  const Index parts = max(divide_up(job.rows, PATCH_ROWS), min(for_threads, job.rows / FEWEST_SHARED_ROWS));
   parallel_for(job.threads, job.groups * parts, [&](Index task) {
     const Index group = task / parts, part = task % parts, first = job.rows * part / parts;
     Index begin = 0, position = 0, block = 0;

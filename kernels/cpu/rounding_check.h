@@ -14,7 +14,7 @@ namespace {
 constexpr double LARGEST_FP4 = 6;
 // In standard deviations of the errors, were every weight the largest of its block. Real ones give three times as many.
 constexpr double MARGIN = 1.5;
-constexpr Index CEILING_COLUMNS = 64, ENERGY_COLUMNS = 256;
+constexpr Index CEILING_COLUMNS = 32, ENERGY_COLUMNS = 256;
 
 // Sums of squares over one row's results.
 struct Tally {
@@ -47,9 +47,20 @@ inline void tally_results(const Product& p, const Patch& patch, Tally* tallies) 
   }
 }
 
+inline const RoundingError& error_of(const Product& p, const Byte* row) {
+  return *reinterpret_cast<const RoundingError*>(row + error_offset(p.depth));
+}
+
+inline double squared_unit(const Product& p, const RoundingError& rounding) {
+  const double unit = rounding.unit * p.alpha;
+  return unit * unit;
+}
+
 // The squared error that rounding may add to a row's results. bfloat16 can use up the bound by its narrowing alone.
-inline double allowed_error(const Product& p, const Tally& tally) {
+inline double allowed_error(const Product& p, const Byte* row, const Tally& tally) {
   if (!is_ordinary(tally.results)) return 0;  // The squares may have left float32's range.
+  // Beside results this small, the blocks with the scale 2^-127 could count, which the stream kernel drops.
+  if (tally.results < 0x1p-120 * squared_unit(p, error_of(p, row))) return 0;
   const double norm = __builtin_sqrt(tally.results), left = 3.95e-3 * norm - __builtin_sqrt(tally.narrowing);
   const double allowed = p.out.type == Type::float32 ? 5e-5 * norm : max(min(left, 3e-3 * norm), 0.0);
   return allowed * allowed / (MARGIN * MARGIN);
@@ -80,8 +91,8 @@ inline Ceilings ceilings_of(const Product& p, Index group, Index column, Index c
   if (!two_level) return {MXFP4::scale(code), 1};
   alignas(64) float globals[ENERGY_COLUMNS];
   read_globals(p.b, group, column, columns, globals);
-  // A negative scale from another tool counts as the largest.
-  return {NVFP4::scale(code & 0x80 ? 0x7E : code), largest_magnitude(globals, columns)};
+  // A negative scale from another tool fails the check, as NaN does: the stream kernel misreads both.
+  return {code & 0x80 ? NOT_A_NUMBER : NVFP4::scale(code), largest_magnitude(globals, columns)};
 }
 
 // At least the sum of the squared weights that any one input meets in these columns.
@@ -94,13 +105,22 @@ inline double energy_ceiling(const Product& p, Index group, Index column, Index 
   return energy;
 }
 
-inline const RoundingError& error_of(const Product& p, const Byte* row) {
-  return *reinterpret_cast<const RoundingError*>(row + error_offset(p.depth));
-}
-
-inline double squared_unit(const Product& p, const RoundingError& rounding) {
-  const double unit = rounding.unit * p.alpha;
-  return unit * unit;
+// Decodes `count` scales, and writes zeros for a vector's worth after them.
+template <class F>
+MX_INLINE void decode_scales(const Byte* from, Index count, float* to) {
+  constexpr Index STEP = 2 * LANES;
+  const auto decode_at = [&](Index i) MX_LAMBDA {
+    const Pair scales = F::Scale::decode(from + i);
+    store(to + i, scales.low);
+    store(to + i + LANES, scales.high);
+  };
+  if (count < STEP) {
+    for (Index i = 0; i < count; ++i) to[i] = F::scale(from[i]);
+  } else {
+    for (Index i = 0; i < count - STEP; i += STEP) decode_at(i);
+    decode_at(count - STEP);
+  }
+  store(to + count, F32{});
 }
 
 // Adds the error of each row in doubt over some columns, block by block.
@@ -127,7 +147,7 @@ void add_errors(const Product& p, Index group, Index column, const Byte* const* 
     const RoundingError& rounding = error_of(p, rows[r]);
     const F32* variances = reinterpret_cast<const F32*>(&rounding + 1);
     F32 error = {};
-    for (Index i = 0; i < blocks; i += CHUNK / F::BLOCK)
+    for (Index i = 0; i < blocks; i += PIECE / F::BLOCK)
       error = fma(*variances++, load_repeated<F::BLOCK / 8>(energies + i), error);
     add_atomically(tallies[r].error, sum_lanes(error) * ceilings.squared_weight() * squared_unit(p, rounding));
   }
@@ -140,7 +160,7 @@ inline void check_rounding(const Product& p, Index group, const Byte* const* row
   for (Index r = 0; r < count; ++r) {
     const RoundingError& rounding = error_of(p, rows[r]);
     const double ceiling = rounding.variance * energy * squared_unit(p, rounding);
-    tallies[r].in_doubt = !(ceiling <= allowed_error(p, tallies[r]));
+    tallies[r].in_doubt = !(ceiling <= allowed_error(p, rows[r], tallies[r]));
     any |= tallies[r].in_doubt;
   }
   if (!any) return;
@@ -148,7 +168,7 @@ inline void check_rounding(const Product& p, Index group, const Byte* const* row
   parallel_for(p.threads, divide_up(p.columns, ENERGY_COLUMNS),
                [&](Index task) { add(p, group, task * ENERGY_COLUMNS, rows, tallies, count); });
   for (Index r = 0; r < count; ++r)
-    if (tallies[r].in_doubt) tallies[r].in_doubt = !(tallies[r].error <= allowed_error(p, tallies[r]));
+    if (tallies[r].in_doubt) tallies[r].in_doubt = !(tallies[r].error <= allowed_error(p, rows[r], tallies[r]));
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ constexpr int LANES = 8, WIDE_LANES = 8;
 #else
 constexpr int LANES = 4, WIDE_LANES = 4;
 #endif
-constexpr int VECTOR_BYTES = 4 * LANES;
+constexpr int VECTOR_BYTES = 4 * LANES, WIDE_BYTES = 4 * WIDE_LANES;
 
 typedef float F32 __attribute__((vector_size(VECTOR_BYTES)));
 typedef std::int32_t I32 __attribute__((vector_size(VECTOR_BYTES)));
@@ -31,13 +31,28 @@ typedef std::int16_t I16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef std::uint16_t U16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef std::uint8_t U8 __attribute__((vector_size(VECTOR_BYTES)));
 
-// For the register tiles of many-row products.
-typedef float WideF32 __attribute__((vector_size(4 * WIDE_LANES)));
-typedef std::int32_t WideI32 __attribute__((vector_size(4 * WIDE_LANES)));
+// For the inner loops of products. Only AVX-512 makes them wider than the rest.
+typedef float WideF32 __attribute__((vector_size(WIDE_BYTES)));
+typedef std::int32_t WideI32 __attribute__((vector_size(WIDE_BYTES)));
+typedef std::uint32_t WideU32 __attribute__((vector_size(WIDE_BYTES)));
+typedef std::int16_t WideI16 __attribute__((vector_size(WIDE_BYTES)));
+typedef std::uint16_t WideU16 __attribute__((vector_size(WIDE_BYTES)));
+typedef std::uint8_t WideU8 __attribute__((vector_size(WIDE_BYTES)));
+
+typedef float Quad __attribute__((vector_size(16)));
 
 // 2 * LANES consecutive values.
 struct Pair {
   F32 low, high;
+};
+
+struct WidePair {
+  WideF32 low, high;
+};
+
+// What the even lanes of some vectors hold, and what the odd ones do.
+struct Dealt {
+  WideI32 even, odd;
 };
 
 template <class T>
@@ -64,7 +79,23 @@ MX_INLINE constexpr T max(T a, T b) {
 
 MX_INLINE F32 splat(float value) { return value - F32{}; }
 MX_INLINE I32 splat(std::int32_t value) { return value - I32{}; }
+
+MX_INLINE I32 lane_numbers() {
+  I32 numbers;
+  MX_UNROLL
+  for (int i = 0; i < LANES; ++i) numbers[i] = i;
+  return numbers;
+}
+
 MX_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
+
+// The next `available` bytes of a row, as far as they fit in a vector, and zeros after them.
+MX_INLINE U8 load_partial(const Byte* from, Index available) {
+  if (available >= VECTOR_BYTES) return load<U8>(from);
+  U8 codes = {};
+  std::memcpy(&codes, from, available);
+  return codes;
+}
 
 constexpr Index divide_up(Index value, Index step) { return (value + step - 1) / step; }
 constexpr Index round_up(Index value, Index step) { return divide_up(value, step) * step; }
@@ -94,4 +125,8 @@ MX_INLINE void with_constant(Index count, const Body& body) {
 #include "simd_neon.h"
 #else
 #include "simd_portable.h"
+#endif
+
+#if !defined(MX_ISA_avx512) && !defined(MX_ISA_avx512bw)
+#include "simd_one_width.h"
 #endif

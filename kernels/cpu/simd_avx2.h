@@ -1,16 +1,24 @@
 // The primitives of simd_portable.h for AVX2 with FMA and F16C.
 #pragma once
 
+// GCC 12 warns about the undefined vectors in its own AVX-512 header.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 namespace mx {
 namespace {
 
 #ifdef MX_ISA_avx2
 constexpr const char* ISA_NAME = "avx2";
+constexpr int REGISTERS = 16;
+constexpr bool ROUNDS_FOR_TILES = true;
 #endif
-constexpr int TILE_SUMS = 12;
-constexpr bool HAS_WORD_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = true;
+constexpr bool HAS_WORD_DOTS = true, HAS_BYTE_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = true;
 
 MX_INLINE __m128i low_half(I32 v) { return _mm256_castsi256_si128((__m256i)v); }
 MX_INLINE __m128i high_half(I32 v) { return _mm256_extracti128_si256((__m256i)v, 1); }
@@ -26,7 +34,10 @@ MX_INLINE I32 start_byte_dots(I32 values) { return values & 0xFFFF; }
 MX_INLINE I32 add_byte_dots(I32 sum, I32 weights, I32 values) {
   return (I32)((U16)sum + (U16)_mm256_maddubs_epi16((__m256i)weights, (__m256i)values));
 }
-MX_INLINE I32 finish_byte_dots(I32 sum) { return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+template <int FACTOR = 1>
+MX_INLINE I32 finish_byte_dots(I32 sum) {
+  return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(FACTOR));
+}
 #endif
 
 MX_INLINE U8 lookup(const Byte (&table)[16], U8 indices) {
@@ -102,6 +113,56 @@ MX_INLINE F32 load_repeated(const float* from) {
   const I32 sources = I32{0, 1, 2, 3, 4, 5, 6, 7} / REPEAT;
   return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)), (__m256i)sources);
 }
+
+// A load duplicates lanes for free. This keeps the compiler from trading two such loads for one and two shuffles.
+MX_INLINE void load_again(const void* from) { asm("" : "+m"(*static_cast<WideU8*>(const_cast<void*>(from)))); }
+
+// For a byte shuffle of the codes of `spread_bytes`, with those of `b` eight bytes after those of `a`.
+template <int COUNT>
+MX_INLINE WideU32 spread_sources() {
+  WideU32 sources;
+  MX_UNROLL
+  for (int i = 0; i < WIDE_LANES; ++i) sources[i] = 0xFFFFFF00 | (i % 2 * 8 + i * COUNT / WIDE_LANES);
+  return sources;
+}
+
+#ifdef MX_ISA_avx2
+MX_INLINE WideF32 signed_lookup(const float (&table)[8], WideU32 codes) {
+  return (WideF32)((U32)_mm256_permutevar8x32_ps(load<__m256>(table), (__m256i)codes) ^ codes >> 3 << 31);
+}
+
+MX_INLINE Dealt deal(WideI32 a, WideI32 b) {
+  return {(WideI32)_mm256_blend_ps((__m256)a, _mm256_moveldup_ps((__m256)b), 0xAA),
+          (WideI32)_mm256_blend_ps(_mm256_movehdup_ps((__m256)a), (__m256)b, 0xAA)};
+}
+
+MX_INLINE Dealt load_dealt(const void* a, const void* b) {
+  const WideI32 even = deal(load<WideI32>(a), load<WideI32>(b)).even;
+  load_again(a);
+  load_again(b);
+  return {even, deal(load<WideI32>(a), load<WideI32>(b)).odd};
+}
+
+MX_INLINE Dealt load_dealt(const void* both) {
+  const WideI32 even = (WideI32)_mm256_moveldup_ps(load<__m256>(both));
+  load_again(both);
+  return {even, (WideI32)_mm256_movehdup_ps(load<__m256>(both))};
+}
+
+template <int COUNT>
+MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
+  const auto everywhere = [](const Byte* from) MX_LAMBDA {
+    return COUNT == 2 ? _mm256_set1_epi16(load<std::int16_t>(from)) : _mm256_set1_epi32(load<std::int32_t>(from));
+  };
+  const __m256i bytes = _mm256_blend_epi32(everywhere(a), everywhere(b), 0xCC);
+  return (WideI32)_mm256_shuffle_epi8(bytes, (__m256i)spread_sources<COUNT>());
+}
+
+MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) {
+  const F32 sums = _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xEE);
+  return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
+}
+#endif
 
 MX_INLINE float sum_lanes(F32 v) {
   __m128 sums = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);

@@ -7,8 +7,9 @@ namespace mx {
 namespace {
 
 constexpr const char* ISA_NAME = "neon";
-constexpr int TILE_SUMS = 24;
-constexpr bool HAS_WORD_DOTS = false, BYTE_WEIGHTS_ARE_UNSIGNED = false;
+constexpr int REGISTERS = 32;
+constexpr bool HAS_WORD_DOTS = false, HAS_BYTE_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = false;
+constexpr bool ROUNDS_FOR_TILES = true;
 
 MX_INLINE F32 fma(F32 a, F32 b, F32 c) { return (F32)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 MX_INLINE void keep_in_register(I32& v) { asm("" : "+w"(v)); }
@@ -18,9 +19,18 @@ MX_INLINE I32 start_byte_dots(I32 values) { return values; }
 MX_INLINE I32 add_byte_dots(I32 sum, I32 weights, I32 values) {
   return (I32)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)values);
 }
-MX_INLINE I32 finish_byte_dots(I32 sum) { return sum; }
+template <int FACTOR = 1>
+MX_INLINE I32 finish_byte_dots(I32 sum) {
+  return sum * FACTOR;
+}
 
 MX_INLINE U8 lookup(const Byte (&table)[16], U8 indices) { return (U8)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
+
+MX_INLINE WideF32 signed_lookup(const float (&table)[8], WideU32 codes) {
+  const uint8x16x2_t bytes = {load<uint8x16_t>(table), load<uint8x16_t>(table + 4)};
+  const U32 sources = (codes & 7) * 0x04040404 + 0x03020100;
+  return (WideF32)((U32)vqtbl2q_u8(bytes, (uint8x16_t)sources) ^ codes >> 3 << 31);
+}
 
 MX_INLINE uint8x8_t load_32(const void* from) { return vcreate_u8(load<std::uint32_t>(from)); }
 MX_INLINE I32 load_u8(const void* from) { return (I32)vmovl_u16(vget_low_u16(vmovl_u8(load_32(from)))); }
@@ -75,6 +85,24 @@ MX_INLINE void transpose(Vector (&rows)[LANES]) {
 template <int REPEAT>
 MX_INLINE F32 load_repeated(const float* from) {
   return F32{from[0], from[1 / REPEAT], from[2 / REPEAT], from[3 / REPEAT]};
+}
+
+MX_INLINE Dealt deal(WideI32 a, WideI32 b) {
+  return {(WideI32)vtrn1q_s32((int32x4_t)a, (int32x4_t)b), (WideI32)vtrn2q_s32((int32x4_t)a, (int32x4_t)b)};
+}
+MX_INLINE Dealt load_dealt(const void* a, const void* b) { return deal(load<WideI32>(a), load<WideI32>(b)); }
+MX_INLINE Dealt load_dealt(const void* both) { return load_dealt(both, both); }
+
+template <int COUNT>
+MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
+  using Codes = std::conditional_t<COUNT == 1, Byte, std::uint16_t>;
+  const uint32x4_t bytes = vdupq_n_u32(load<Codes>(a) | std::uint32_t{load<Codes>(b)} << 16);
+  const U32 sources = U32{0, 2, COUNT - 1, COUNT + 1} | 0xFFFFFF00;
+  return (WideI32)vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)sources);
+}
+
+MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) {
+  return (Quad)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b) + (Quad)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b);
 }
 
 MX_INLINE float sum_lanes(F32 v) { return vaddvq_f32((float32x4_t)v); }

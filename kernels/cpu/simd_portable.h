@@ -5,8 +5,9 @@ namespace mx {
 namespace {
 
 constexpr const char* ISA_NAME = "portable";
-constexpr int TILE_SUMS = 12;  // How many vectors of sums fit in registers beside their operands.
-constexpr bool HAS_WORD_DOTS = true, BYTE_WEIGHTS_ARE_UNSIGNED = false;
+constexpr int REGISTERS = 16;
+constexpr bool HAS_WORD_DOTS = true, HAS_BYTE_DOTS = false, BYTE_WEIGHTS_ARE_UNSIGNED = false;
+constexpr bool ROUNDS_FOR_TILES = false;  // Whether a tile multiplies 15-bit integers faster than floats.
 
 MX_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
 
@@ -27,13 +28,23 @@ MX_INLINE I32 add_word_dots(I32 sum, I32 a, I32 b) { return add_dots<16>(sum, a,
 // Sums of byte products are opaque from start to finish, and on x86 must stay within 16 bits.
 MX_INLINE I32 start_byte_dots(I32 values) { return values; }
 MX_INLINE I32 add_byte_dots(I32 sum, I32 weights, I32 values) { return add_dots<8>(sum, weights, values); }
-MX_INLINE I32 finish_byte_dots(I32 sum) { return sum; }
+template <int FACTOR = 1>
+MX_INLINE I32 finish_byte_dots(I32 sum) {
+  return sum * FACTOR;
+}
 
-// `table[index]` for indices below 16.
-MX_INLINE U8 lookup(const Byte (&table)[16], U8 indices) {
+// `table[index]` for indices below 16. Inlined, its scalar loads would double the time to compile.
+inline __attribute__((noinline)) U8 lookup(const Byte (&table)[16], U8 indices) {
   U8 found;
   for (int i = 0; i < VECTOR_BYTES; ++i) found[i] = table[indices[i]];
   return found;
+}
+
+// `table[code & 7]`, negated where `code & 8` is set.
+MX_INLINE WideF32 signed_lookup(const float (&table)[8], WideU32 codes) {
+  WideF32 found;
+  for (int i = 0; i < WIDE_LANES; ++i) found[i] = table[codes[i] & 7];
+  return (WideF32)((WideU32)found ^ codes >> 3 << 31);
 }
 
 template <class Vector, class Source>
@@ -114,6 +125,20 @@ MX_INLINE F32 load_repeated(const float* from) {
   for (int i = 0; i < LANES; ++i) values[i] = from[i / REPEAT];
   return values;
 }
+
+// {a0, b0, a2, b2, ...} and {a1, b1, a3, b3, ...}.
+MX_INLINE Dealt deal(WideI32 a, WideI32 b) { return {WideI32{a[0], b[0], a[2], b[2]}, WideI32{a[1], b[1], a[3], b[3]}}; }
+MX_INLINE Dealt load_dealt(const void* a, const void* b) { return deal(load<WideI32>(a), load<WideI32>(b)); }
+MX_INLINE Dealt load_dealt(const void* both) { return load_dealt(both, both); }
+
+// COUNT bytes of `a` spread evenly over the even lanes, and as many of `b` over the odd ones.
+template <int COUNT>
+MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
+  return WideI32{a[0], b[0], a[COUNT - 1], b[COUNT - 1]};
+}
+
+// The sums of the even lanes of `a`, of its odd lanes, and the same for `b`.
+MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) { return Quad{a[0] + a[2], a[1] + a[3], b[0] + b[2], b[1] + b[3]}; }
 
 MX_INLINE float sum_lanes(F32 v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 MX_INLINE std::int32_t max_lane(I32 v) { return max(max(v[0], v[2]), max(v[1], v[3])); }

@@ -2,34 +2,17 @@
 #pragma once
 
 #include "activations.h"
+#include "wide_formats.h"
 
 namespace mx {
 namespace {
 
+// Weight rows that are read at once, from places far apart. One stream leaves a third of the bandwidth unused.
+constexpr int STREAMS = 4;
 // Far enough ahead to hide memory latency and to cross the page boundaries where hardware stops.
-constexpr Index PREFETCH_BYTES = 1024;
-constexpr int STREAM_ROWS = 4;
-
-// Decodes `count` scales, and writes zeros for a chunk's worth after them.
-template <class F>
-MX_INLINE void decode_scales(const Byte* from, Index count, float* to) {
-  constexpr Index STEP = 2 * LANES;
-  const auto decode_at = [&](Index i) MX_LAMBDA {
-    const Pair scales = F::Scale::decode(from + i);
-    store(to + i, scales.low);
-    store(to + i + LANES, scales.high);
-  };
-  if (count < STEP) {
-    for (Index i = 0; i < count; ++i) to[i] = F::scale(from[i]);
-  } else {
-    for (Index i = 0; i < count - STEP; i += STEP) {
-      __builtin_prefetch(from + i + PREFETCH_BYTES / 2);
-      decode_at(i);
-    }
-    decode_at(count - STEP);
-  }
-  store(to + count, F32{});
-}
+constexpr Index PREFETCH_BYTES = 512;
+constexpr int STREAM_ROWS = 4;  // Rows of activations that one pass takes.
+constexpr Index MOST_STREAMED_ROWS = 2 * STREAM_ROWS;
 
 // The global scales of `count` weight rows, and zeros after them up to a multiple of LANES.
 inline void read_globals(const Packed& b, Index group, Index first, Index count, float* to) {
@@ -37,85 +20,155 @@ inline void read_globals(const Packed& b, Index group, Index first, Index count,
   read_row(source, group, 0, first, count, to);
 }
 
-// Dot products of ROWS fixed rows with one FP4 row, short of its global scale.
+struct Streams {
+  const Byte* data[STREAMS];
+  const Byte* scale[STREAMS];
+};
+
+// Adds a chunk of each stream times the same chunk of ROWS fixed rows, `offset` bytes into them.
+//
+// Two streams are dealt into the even and the odd lanes, so that a lane sums 16 products before it pays
+// for becoming a float. The check of rounded rows rejects the scales that `usual_scales` gets wrong.
 template <class F, class Encoding, int ROWS>
-MX_INLINE void dot_fixed(const Byte* const* rows, const Byte* codes, const float* scales, Index depth,
-                         float* sums, Index pitch) {
-  const Index bytes = F::bytes(round_up(depth, F::BLOCK));
-  F32 totals[ROWS] = {};
-  const auto add_chunk = [&](Index chunk, U8 packed) MX_LAMBDA {
-    I32 weights[Encoding::WEIGHTS];
-    Encoding::decode(packed, weights);
-    const F32 scale = load_repeated<F::BLOCK / 8>(scales + chunk * (CHUNK / F::BLOCK));
-    MX_UNROLL
-    for (int r = 0; r < ROWS; ++r) {
-      const I32* values = reinterpret_cast<const I32*>(rows[r] + chunk * CHUNK_BYTES<Encoding>);
-      I32 dots[Encoding::SUMS] = {};
-      if constexpr (Encoding::OFFSET != 0) dots[0] = values[Encoding::VECTORS + 1];
-      MX_UNROLL
-      for (int i = 0; i < Encoding::VECTORS; ++i) {
-        I32& sum = dots[i / Encoding::WEIGHTS];
-        sum = Encoding::add(sum, weights[i % Encoding::WEIGHTS], values[i]);
-      }
-      // The step goes first: its product with a tiny scale would underflow.
-      totals[r] = fma(to_float(Encoding::finish(dots)) * (F32)values[Encoding::VECTORS], scale, totals[r]);
-    }
-  };
-  const Index whole = bytes / VECTOR_BYTES;
-  Index chunk = 0;
-  for (; chunk + 2 <= whole; chunk += 2) {
-    __builtin_prefetch(codes + chunk * VECTOR_BYTES + PREFETCH_BYTES);
-    add_chunk(chunk, load<U8>(codes + chunk * VECTOR_BYTES));
-    add_chunk(chunk + 1, load<U8>(codes + (chunk + 1) * VECTOR_BYTES));
-  }
-  if (chunk < whole) add_chunk(chunk, load<U8>(codes + chunk * VECTOR_BYTES));
-  if (bytes % VECTOR_BYTES) add_chunk(whole, load_partial(codes + whole * VECTOR_BYTES, bytes % VECTOR_BYTES));
+MX_INLINE void add_chunk(const Byte* const (&rows)[ROWS], Index offset, const Streams& streams, Index chunk,
+                         WideF32 (&totals)[ROWS][2]) {
+  constexpr int BLOCKS = CHUNK / F::BLOCK, WEIGHTS = Encoding::WEIGHTS;
+  WideI32 evens[2][WEIGHTS], odds[2][WEIGHTS];
+  WideF32 scales[2];
   MX_UNROLL
-  for (int r = 0; r < ROWS; ++r) sums[r * pitch] = sum_lanes(totals[r]);
+  for (int pair = 0; pair < 2; ++pair) {
+    const int a = 2 * pair, b = a + 1;
+    const Dealt codes = load_dealt(streams.data[a] + chunk * WIDE_BYTES, streams.data[b] + chunk * WIDE_BYTES);
+    Encoding::decode((WideU8)codes.even, evens[pair]);
+    Encoding::decode((WideU8)codes.odd, odds[pair]);
+    const WideI32 scale = spread_bytes<BLOCKS>(streams.scale[a] + chunk * BLOCKS, streams.scale[b] + chunk * BLOCKS);
+    using Scale = typename F::Scale;
+    scales[pair] = std::is_same_v<Encoding, Exact> ? any_scales<Scale>(scale) : usual_scales<Scale>(scale);
+  }
+  MX_UNROLL
+  for (int r = 0; r < ROWS; ++r) {
+    WideI32 dots[2][Encoding::SUMS] = {};
+    MX_UNROLL
+    for (int i = 0; i < Encoding::VECTORS; ++i) {
+      const Dealt values = load_dealt(rows[r] + offset + i * WIDE_BYTES);
+      MX_UNROLL
+      for (int pair = 0; pair < 2; ++pair) {
+        WideI32& sum = dots[pair][i / WEIGHTS];
+        sum = Encoding::add(sum, evens[pair][i % WEIGHTS], values.even);
+        sum = Encoding::add(sum, odds[pair][i % WEIGHTS], values.odd);
+        keep_in_register(sum);
+      }
+    }
+    const auto [step, correction] = load_dealt(rows[r] + offset + Encoding::VECTORS * WIDE_BYTES);
+    MX_UNROLL
+    for (int pair = 0; pair < 2; ++pair) {
+      const WideI32 sum = Encoding::finish(dots[pair]) + (Encoding::OFFSET ? correction : WideI32{});
+      // The step goes first: its product with a tiny scale would underflow.
+      totals[r][pair] = fma(to_float(sum) * (WideF32)step, scales[pair], totals[r][pair]);
+    }
+  }
 }
 
-// Dot products of ROWS float rows with one packed row, short of its global scale.
+// Dot products of ROWS fixed rows with each FP4 stream, short of its global scale.
+template <class F, class Encoding, int ROWS>
+MX_INLINE void dot_fixed(const Byte* const (&rows)[ROWS], const Streams& streams, Index depth, Quad (&sums)[ROWS]) {
+  const Index blocks = divide_up(depth, F::BLOCK), whole = blocks / (CHUNK / F::BLOCK);
+  const Index rest = blocks % (CHUNK / F::BLOCK);
+  WideF32 totals[ROWS][2] = {};
+  for (Index chunk = 0; chunk < whole; ++chunk) {
+    MX_UNROLL
+    for (const Byte* codes : streams.data) __builtin_prefetch(codes + chunk * WIDE_BYTES + PREFETCH_BYTES);
+    add_chunk<F, Encoding>(rows, chunk * CHUNK_BYTES<Encoding>, streams, chunk, totals);
+  }
+  if (rest) {
+    WideU8 data[STREAMS], scale[STREAMS];
+    Streams padded;
+    MX_UNROLL
+    for (int s = 0; s < STREAMS; ++s) {
+      __builtin_prefetch(streams.data[s] + whole * WIDE_BYTES + PREFETCH_BYTES);
+      data[s] = load_wide_partial(streams.data[s] + whole * WIDE_BYTES, F::bytes(rest * F::BLOCK));
+      scale[s] = load_wide_partial(streams.scale[s] + blocks - rest, rest);
+      padded.data[s] = reinterpret_cast<Byte*>(data + s);
+      padded.scale[s] = reinterpret_cast<Byte*>(scale + s);
+    }
+    add_chunk<F, Encoding>(rows, whole * CHUNK_BYTES<Encoding>, padded, 0, totals);
+  }
+  MX_UNROLL
+  for (int r = 0; r < ROWS; ++r) sums[r] = sum_dealt(totals[r][0], totals[r][1]);
+}
+
+// Float rows meet a stream this many elements at a time: whole vectors of 8-bit codes, in runs that have one scale.
+template <class F>
+constexpr int STRIDE = max(min<int>(F::BLOCK, LARGEST_BLOCK), WIDE_BYTES);
+
+// What the vector loop leaves of a float row's dot product with one stream: the elements from `begin` on.
+template <class F>
+__attribute__((noinline)) float dot_rest(const Byte* row, const Byte* data, const Byte* scale, Index begin, Index depth) {
+  F32 weights[STRIDE<F> / LANES], total = {};
+  const PackedRow packed = {const_cast<Byte*>(data), const_cast<Byte*>(scale), 1};
+  decode_blocks<F>(advance<F>(packed, begin), depth - begin, reinterpret_cast<float*>(weights));
+  const F32* values = reinterpret_cast<const F32*>(row) + begin / LANES;
+  for (Index i = 0; i < divide_up(depth - begin, LANES); ++i) total = fma(weights[i], values[i], total);
+  return sum_lanes(total);
+}
+
+// Adds one stride of a stream, whose codes are at `data`, times that of ROWS float rows.
 template <class F, int ROWS>
-MX_INLINE void dot_floats(const Byte* const* rows, PackedRow weights, Index depth, float* sums, Index pitch) {
-  using Element = typename F::Element;
-  constexpr int VECTORS = F::BLOCK / LANES;
-  F32 totals[ROWS] = {};
-  const auto add_block = [&](Index block, const F32(&elements)[VECTORS], float unit, float scale) MX_LAMBDA {
+MX_INLINE void add_stride(const Byte* const (&rows)[ROWS], const Byte* data, const Byte* scale, Index stride,
+                          WideF32 (&totals)[ROWS]) {
+  constexpr int RUN = min(F::BLOCK, STRIDE<F>), VECTORS = RUN / WIDE_LANES;
+  WideF32 elements[STRIDE<F> / WIDE_LANES];
+  MX_UNROLL
+  for (int i = 0; i < STRIDE<F> / WIDE_LANES; i += 2) {
+    const WidePair raw = decode_wide<typename F::Element>(data + F::bytes(i * WIDE_LANES));
+    elements[i] = raw.low;
+    elements[i + 1] = raw.high;
+  }
+  MX_UNROLL
+  for (int run = 0; run < STRIDE<F> / RUN; ++run) {
+    const WideF32 factor = F::block_scale(scale, stride * STRIDE<F> / F::BLOCK + run) - WideF32{};
     MX_UNROLL
     for (int r = 0; r < ROWS; ++r) {
-      const F32* values = reinterpret_cast<const F32*>(rows[r]) + block * VECTORS;
-      F32 dots = elements[0] * values[0];
+      const WideF32* values = reinterpret_cast<const WideF32*>(rows[r]) + stride * (STRIDE<F> / WIDE_LANES) + run * VECTORS;
+      WideF32 dots = elements[run * VECTORS] * values[0];
       MX_UNROLL
-      for (int i = 1; i < VECTORS; ++i) dots = fma(elements[i], values[i], dots);
-      totals[r] = fma(dots * unit, splat(scale), totals[r]);
+      for (int i = 1; i < VECTORS; ++i) dots = fma(elements[run * VECTORS + i], values[i], dots);
+      totals[r] = fma(dots * F::Element::UNIT, factor, totals[r]);
     }
-  };
-  F32 elements[VECTORS];
-  U8 highest = {};
-  const Index whole = depth / F::BLOCK;
-  for (Index block = 0; block < whole; ++block) {
-    const Byte* codes = weights.data + block * F::bytes(F::BLOCK);
-    __builtin_prefetch(codes + PREFETCH_BYTES);
+  }
+}
+
+// Dot products of ROWS float rows with each stream, short of its global scale.
+template <class F, int ROWS>
+MX_INLINE void dot_floats(const Byte* const (&rows)[ROWS], const Streams& streams, Index depth, Quad (&sums)[ROWS]) {
+  constexpr Index BYTES = F::bytes(STRIDE<F>);
+  WideF32 totals[STREAMS][ROWS] = {};
+  WideU8 highest[STREAMS] = {};
+  const Index whole = depth / STRIDE<F>;
+  for (Index i = 0; i < whole; ++i) {
     MX_UNROLL
-    for (int i = 0; i < VECTORS; i += 2) {
-      const Pair raw = Element::decode_raw(codes + F::bytes(i * LANES));
-      elements[i] = raw.low;
-      elements[i + 1] = raw.high;
+    for (int s = 0; s < STREAMS; ++s) {
+      const Byte* codes = streams.data[s] + i * BYTES;
+      __builtin_prefetch(codes + PREFETCH_BYTES);
+      add_stride<F>(rows, codes, streams.scale[s], i, totals[s]);
+      if constexpr (F::Element::HIDES_NAN)
+        for (int byte = 0; byte < BYTES; byte += WIDE_BYTES) highest[s] = max(highest[s], load<WideU8>(codes + byte) | 0x80);
     }
-    if constexpr (Element::HIDES_NAN)
-      for (int i = 0; i < F::BLOCK; i += VECTOR_BYTES) highest = max(highest, load<U8>(codes + i) | 0x80);
-    add_block(block, elements, Element::UNIT, F::scale(weights.scale[block]));
   }
-  if (depth % F::BLOCK) {
-    F32 tail[VECTORS];
-    weights.global = 1;
-    decode_blocks<F>(advance<F>(weights, whole * F::BLOCK), depth % F::BLOCK, reinterpret_cast<float*>(tail));
-    add_block(whole, tail, 1, 1);
-  }
-  // All ones is a NaN, in the lanes that met a NaN code.
-  const F32 poison = Element::HIDES_NAN ? (F32)((I32)(highest == 0xFF) != 0) : F32{};
   MX_UNROLL
-  for (int r = 0; r < ROWS; ++r) sums[r * pitch] = sum_lanes(totals[r] + poison);
+  for (int r = 0; r < ROWS; ++r) {
+    const auto total = [&](int s) MX_LAMBDA {
+      // All ones is a NaN, in the lanes that met a NaN code.
+      return (WideI32)totals[s][r] | ((WideI32)(highest[s] == 0xFF) != 0);
+    };
+    const Dealt low = deal(total(0), total(1)), high = deal(total(2), total(3));
+    sums[r] = sum_dealt((WideF32)low.even + (WideF32)low.odd, (WideF32)high.even + (WideF32)high.odd);
+  }
+  if (depth % STRIDE<F> == 0) return;
+  for (int r = 0; r < ROWS; ++r) {
+    const auto rest = [&](int s) { return dot_rest<F>(rows[r], streams.data[s], streams.scale[s], whole * STRIDE<F>, depth); };
+    sums[r] += Quad{rest(0), rest(1), rest(2), rest(3)};
+  }
 }
 
 // A rectangle of the output within one group, and where its float32 sums go.
@@ -127,30 +180,47 @@ struct Patch {
   Byte* scratch;
 };
 
-inline Index stream_scratch_bytes(Index depth) { return (depth / 16 + 1 + LANES) * sizeof(float); }
+// Each stream takes a quarter of the columns. Where they do not divide, the last ones overlap.
+template <class F, class Encoding, int ROWS>
+void stream_rows(const Product& p, const Patch& patch, Index first_row) {
+  const Byte* rows[ROWS];
+  for (int r = 0; r < ROWS; ++r) rows[r] = patch.rows[first_row + r];
+  const Index share = divide_up(patch.columns, STREAMS), depth = p.depth, blocks = divide_up(depth, F::BLOCK);
+  const Index data_stride = p.b.data_row_stride, scale_stride = p.b.scale_row_stride, pitch = patch.pitch;
+  Streams streams;
+  float* outputs[STREAMS];
+  for (int s = 0; s < STREAMS; ++s) {
+    const Index column = min(s * share, patch.columns - share);
+    const PackedRow weights = packed_row(p.b, patch.group, patch.column + column);
+    streams.data[s] = weights.data;
+    streams.scale[s] = weights.scale;
+    outputs[s] = patch.sums + first_row * pitch + column;
+  }
+  for (Index i = 0; i < share; ++i) {
+    _Pragma("GCC unroll 1")
+    for (Index block = 0; block < blocks; block += 64) {
+      MX_UNROLL
+      for (const Byte* scale : streams.scale) __builtin_prefetch(scale + max<Index>(blocks, 128) + block);
+    }
+    Quad sums[ROWS];
+    if constexpr (std::is_void_v<Encoding>) dot_floats<F>(rows, streams, depth, sums);
+    else dot_fixed<F, Encoding>(rows, streams, depth, sums);
+    MX_UNROLL
+    for (int s = 0; s < STREAMS; ++s) {
+      MX_UNROLL
+      for (int r = 0; r < ROWS; ++r) outputs[s][r * pitch + i] = sums[r][s];
+      streams.data[s] += data_stride;
+      streams.scale[s] += scale_stride;
+      asm("" : "+r"(streams.data[s]), "+r"(streams.scale[s]));  // Or the compiler keeps the pointers in a vector.
+    }
+  }
+}
 
 // For rows in `Encoding`, or floats where that is void. Leaves the weights' global scales to the caller.
 template <class F, class Encoding>
 void stream_product(const Product& p, const Patch& patch) {
-  float* scales = reinterpret_cast<float*>(patch.scratch);
-  const Index depth = p.depth, blocks = divide_up(depth, F::BLOCK);
   for (Index row = 0; row < patch.row_count; row += STREAM_ROWS)
-    with_constant<STREAM_ROWS>(patch.row_count - row, [&](auto rows) {
-      const Byte* values[rows];
-      for (int r = 0; r < rows; ++r) values[r] = patch.rows[row + r];
-      PackedRow weights = packed_row(p.b, patch.group, patch.column);
-      for (Index column = 0; column < patch.columns; ++column) {
-        float* sums = patch.sums + row * patch.pitch + column;
-        if constexpr (!std::is_void_v<Encoding>) {
-          decode_scales<F>(weights.scale, blocks, scales);
-          dot_fixed<F, Encoding, rows>(values, weights.data, scales, depth, sums, patch.pitch);
-        } else {
-          dot_floats<F, rows>(values, weights, depth, sums, patch.pitch);
-        }
-        weights.data += p.b.data_row_stride;
-        weights.scale += p.b.scale_row_stride;
-      }
-    });
+    with_constant<STREAM_ROWS>(patch.row_count - row, [&](auto rows) { stream_rows<F, Encoding, rows>(p, patch, row); });
 }
 
 }  // namespace

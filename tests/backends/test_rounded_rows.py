@@ -100,9 +100,10 @@ def test_failed_rows_are_redone_with_their_own_expert(core, format):
     assert_each_row(out, torch.cat([a @ w.t() for a, w in zip(exact(x).split([3, 19, 2]), exact(q), strict=True)]))
 
 
-def test_ordinary_rows_keep_the_integer_path(core, format):
+@pytest.mark.parametrize("rows", [8, 24])
+def test_ordinary_rows_keep_the_integer_path(core, format, rows):
     """Float sums nearly always narrow to the nearest float16. Rounded rows miss it in a good share of their results."""
-    x, w = torch.randn(24, DEPTH), torch.randn(512, DEPTH)
+    x, w = torch.randn(rows, DEPTH), torch.randn(512, DEPTH)
     x[:, ::200] *= 30  # The outliers of a language model, in channels and in weights.
     w[::50, 70] *= 30
     x, q = x.half(), mx.quantize(w / 30, format)
@@ -110,4 +111,8 @@ def test_ordinary_rows_keep_the_integer_path(core, format):
     with core.active():
         out, floats = F.linear(x, q), F.linear(x.float(), q).half()
         assert_equal(F.linear(-x, q), -out)
-    assert (floats != nearest).sum(1).max() < 10 < (out != nearest).sum(1).min()
+    assert (floats != nearest).sum(1).max() < 10
+    if rows > 8 and core.name in ("avx512bw", "portable"):  # Their tiles are faster with floats.
+        assert_equal(out, floats)
+    else:
+        assert (out != nearest).sum(1).min() > 10
