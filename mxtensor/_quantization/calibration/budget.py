@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from mxtensor._compat import tree_leaves
 from mxtensor._formats import MXFP8, Format
 from mxtensor._layouts import round_up
 from mxtensor._model.families import without_expert_number
