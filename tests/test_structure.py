@@ -35,7 +35,7 @@ def imported_names(tree, package):
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and re.search(r"(import_module|__import__)$", ast.unparse(node.func)):
+        elif isinstance(node, ast.Call) and re.search(r"(import_module|__import__|require)$", ast.unparse(node.func)):
             yield ast.unparse(node.args[0]).lstrip("f").strip("'")
 
 
@@ -64,6 +64,7 @@ def test_layers_import_only_those_before_them(layer):
         "if TYPE_CHECKING:\n    from mxtensor import training",
         "from ..training import linear",
         "importlib.import_module('mxtensor.training')",
+        "require('mxtensor.training', 'an extra')",
         "import_module(f'mxtensor.{name}')",
     ],
 )
