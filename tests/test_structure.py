@@ -66,6 +66,7 @@ def test_layers_import_only_those_before_them(layer):
         "importlib.import_module('mxtensor.training')",
         "require('mxtensor.training', 'an extra')",
         "import_module(f'mxtensor.{name}')",
+        "require('mxtensor.integrations.peft', 'peft')",
     ],
 )
 def test_a_lazy_import_counts(source):
