@@ -101,6 +101,8 @@ def to_torchao(q: BlockScaledTensor) -> Tensor:
     """torchao's tensor with the same codes and scales as `q`. It raises for what torchao cannot hold."""
     if not isinstance(q, BlockScaledTensor):
         raise TypeError(f"to_torchao takes a packed tensor from mxtensor.quantize, not {type(q).__name__}")
+    if not q.format.has_global_scale:
+        _element(q.format)  # It raises for a format that torchao lacks.
     if q.dim() < 2 or q.axis < q.dim() - 2 or q.shape[q.axis] % q.format.block:
         raise ValueError(
             f"torchao needs whole blocks of {q.format.block} along one of a matrix's two axes, "

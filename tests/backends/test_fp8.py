@@ -11,6 +11,7 @@ from mxtensor._tensor import with_activations
 from tests.backends.test_casts import SOURCES, round_trip
 from tests.backends.test_products import ends, grouped, grouped_oracle, run
 from tests.backends.test_random import dtypes, examples, lengths, strided
+from tests.support.backends import all_backends
 from tests.support.numerics import (
     DTYPES,
     FORMATS,
@@ -27,6 +28,14 @@ from tests.support.numerics import (
 
 DISTINCT = ["fp8", "fp8_block"]  # To a kernel, fp8_tensor is fp8.
 formats = st.sampled_from(FP8_FORMATS)
+
+
+@pytest.fixture(
+    params=[pytest.param(b, id=b.name, marks=[pytest.mark.slow] * (b.slow or b.interpreted)) for b in all_backends()]
+)
+def backend(request):
+    """The quick suite leaves Triton's interpreter to tests/triton_kernels/test_fp8.py."""
+    return request.param
 
 
 def tiled(*shape, dtype=torch.float32):

@@ -38,7 +38,7 @@ def versions(folder):
 
 @pytest.mark.parametrize("format", FP8_FORMATS)
 def test_our_layout_holds_a_model_exactly(format, out):
-    model = converted("qwen3_moe", format, format)
+    model = converted("mixtral", format, format)
     mx.save(model, out, "mxtensor")
     assert_same_weights(mx.load(out), model)
     assert versions(out) == (2, 2)
@@ -189,7 +189,7 @@ def test_a_row_with_no_scale_is_zero(tmp_path):
     assert torch.equal(q.dequantize(), codes.float() * scale)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "gpt2"])
+@pytest.mark.parametrize("kind", ["mixtral", *(pytest.param(k, marks=pytest.mark.slow) for k in ("qwen3_moe", "gpt2"))])
 @pytest.mark.parametrize("scheme", ["DeepSeek", "FP8_DYNAMIC", "ModelOpt"])
 def test_whole_models_keep_their_weights_and_join_their_experts(kind, scheme, tmp_path):
     config, leaf, _, input_scale, format, activations = SCHEMES[scheme]

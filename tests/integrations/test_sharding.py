@@ -75,7 +75,7 @@ def check_distribute(mesh, format):
         ((3, 8, 64), Shard(0), True),
         ((1, 64), Shard(0), True),
         ((4, 127), Shard(1), True),
-        ((4, 40), Shard(1), False),  # The cut falls inside a block.
+        ((4, 40), Shard(1), format == "fp8"),  # The cut falls inside a block, where there are any.
         ((4, 40), Replicate(), True),
     ]:
         q = mx.quantize(varied(*shape), format)
@@ -84,11 +84,23 @@ def check_distribute(mesh, format):
         assert_equal(spread.full_tensor() + 0, q.dequantize())
 
 
+def check_shards_that_cut_tiles(mesh, format):
+    from torch.distributed.fsdp import fully_shard
+
+    single = nn.Sequential(nn.Linear(70, 300), nn.Linear(300, 41))
+    mx.convert(single, format, format)
+    sharded = fully_shard(copy.deepcopy(single), mesh=mesh)
+    assert_matches(sharded, single)
+    assert is_packed(sharded[0].weight.to_local())
+    assert_same_bytes(sharded[0].weight.full_tensor(), single[0].weight)
+
+
 CHECKS = [
     (check, format)
     for check in (check_fsdp, check_tensor_parallel, check_distribute)
-    for format in ("mxfp6_e2m3", "nvfp4")
+    for format in ("mxfp6_e2m3", "nvfp4", "fp8")
 ]
+CHECKS.append((check_shards_that_cut_tiles, "fp8_block"))
 
 
 def run_rank(rank, folder):

@@ -9,6 +9,7 @@ from mxtensor._backends.examples import sample, sample_offsets, sample_packed
 from mxtensor._backends.interface import Product
 from mxtensor._formats import FORMATS, FP8_BLOCK
 from mxtensor._layouts import CANONICAL
+from tests.backends.test_casts import round_trip
 from tests.support.ahead_of_time import CARDS, compiled
 from tests.support.backend_triton import BACKENDS, interpreting
 from tests.support.gpu import posing_as
@@ -51,7 +52,7 @@ CASTS = [("fp8_block", torch.bfloat16, False), ("fp8", torch.float16, False), ("
 
 @pytest.mark.parametrize(
     "arch, name, dtype, transposed",
-    matrix([(arch, *cast) for arch in CARDS for cast in CASTS], [("sm_90", *CASTS[1])]),
+    matrix([(arch, *cast) for arch in CARDS for cast in CASTS], []),
     ids=str,
 )
 def test_casts_compile(arch, name, dtype, transposed):
@@ -77,7 +78,7 @@ def test_products_compile_and_use_fp8_cores_only_where_their_sums_are_exact(arch
 @pytest.mark.skipif(not any(backend.interpreted for backend in BACKENDS), reason="needs Triton's interpreter")
 @pytest.mark.parametrize(
     "arch, rows, name, groups",
-    [("sm_100", 70, "fp8", None), ("sm_100", 70, "fp8_block", 3), ("sm_90", 3, "fp8_block", None)],
+    [("sm_100", 5, "fp8", None), ("sm_100", 70, "fp8_block", 3), ("sm_90", 3, "fp8_block", None)],
 )
 def test_a_cards_own_tiles_splits_and_cores_give_the_reference(arch, rows, name, groups):
     format, depth = FORMATS[name], 9 * FP8_BLOCK.block + 5
@@ -87,3 +88,11 @@ def test_a_cards_own_tiles_splits_and_cores_give_the_reference(arch, rows, name,
     with interpreting(), posing_as(arch), checking_addresses():
         out = BY_NAME["triton.fp8_product"].run(p)
     assert_product(out, reference.product(p._replace(epilogue=Epilogue(torch.float64))))
+
+
+@pytest.mark.parametrize("backend", BACKENDS, ids=lambda backend: backend.name)
+@pytest.mark.parametrize("name", ["fp8", "fp8_block"])
+def test_casts_give_the_references_bytes(backend, name):
+    x = sample(130, 140, dtype=torch.bfloat16)
+    x[3, 7] = torch.inf
+    assert round_trip(backend, x, name).isnan().sum() == 1

@@ -11,8 +11,11 @@ from mxtensor._formats import FP8_BLOCK
 
 def fitted(base: Tiling, problem: Problem) -> Tiling:
     if problem.across:  # Rows are split into terms, which takes registers.
-        depth = min(base.depth, 32) if base.rows > 32 and problem.device.arch else base.depth
-        return base._replace(columns=min(base.columns, FP8_BLOCK.block), depth=depth)
+        if base.rows > 32 and problem.device.arch:
+            base = base._replace(depth=min(base.depth, 32), warps=8)
+        return base._replace(columns=min(base.columns, FP8_BLOCK.block))
+    if problem.device.capability == 90:  # Its conversion to bfloat16 goes through float16, which takes them too.
+        base = base._replace(rows=min(base.rows, 128), columns=32 if base.warps < 4 else base.columns)
     if FP8_BLOCK not in (problem.format, problem.a_format):
         return base
     # A block's sums need registers of their own.
