@@ -97,6 +97,7 @@ def _run(kernel: object, height: int, *tensors: Tensor | None, **constants: obje
     stacks = [None if tensor is None else as_stack(tensor) for tensor in tensors]
     assert stacks[0] is not None
     matrices, rows, length = stacks[0].shape
+    device = stacks[0].device
     if rows == 1:  # Then no scale spans rows, and the matrices can share a program.
         stacks = [None if stack is None else stack.transpose(0, 1) for stack in stacks]
         matrices, rows, height = 1, matrices, BAND_ROWS
@@ -104,7 +105,7 @@ def _run(kernel: object, height: int, *tensors: Tensor | None, **constants: obje
     tiles = divide_up(rows, height), divide_up(length, FP8_BLOCK.block)
     arguments = *map(strided, stacks), rows, length, *tiles, height
     warps = 4 if height == BAND_ROWS else 16
-    launch(kernel, matrices * tiles[0] * tiles[1], stacks[0].device, *arguments, **constants, num_warps=warps)
+    launch(kernel, matrices * tiles[0] * tiles[1], device, *arguments, **constants, num_warps=warps)
 
 
 def quantize(x: Tensor, format: Format, rule: str, global_scale: Tensor | None, layout: str) -> tuple[Tensor, Tensor]:

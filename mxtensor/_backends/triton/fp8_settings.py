@@ -14,7 +14,7 @@ def fitted(base: Tiling, problem: Problem) -> Tiling:
         if base.rows > 32 and problem.device.arch:
             base = base._replace(depth=min(base.depth, 32), warps=8)
         return base._replace(columns=min(base.columns, FP8_BLOCK.block))
-    if problem.device.capability == 90:  # Its conversion to bfloat16 goes through float16, which takes them too.
+    if problem.device.capability in (80, 86, 87, 90):  # These cards need more of them to make bfloat16 of an element.
         base = base._replace(rows=min(base.rows, 128), columns=32 if base.warps < 4 else base.columns)
     if FP8_BLOCK not in (problem.format, problem.a_format):
         return base
