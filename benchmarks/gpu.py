@@ -27,7 +27,7 @@ from benchmarks.gpu_cases import FULL, SMALL, Calls, Case, Work, cases
 from benchmarks.timing import Timer, side_by_side
 from mxtensor._backends.interface import describe_device
 from mxtensor._backends.selection import explain_problem
-from mxtensor._backends.triton import triton_version
+from mxtensor._backends.triton.support import triton_version
 
 ROOT = Path(__file__).parents[1]
 CALLS_A_GRAPH = 32

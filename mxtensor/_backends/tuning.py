@@ -92,10 +92,6 @@ def _read(device: Device) -> dict[str, object]:
 _entries = cache(_read)
 
 
-def forget_tables() -> None:
-    _entries.cache_clear()
-
-
 def winner(problem: Problem, backends: Sequence[str], kernels: Iterable[Kernel]) -> Kernel | None:
     """The one of `kernels` that the table names, with the table's settings as its own."""
     if problem.operation != "product" or not problem.device.arch:
@@ -134,4 +130,4 @@ def store(problem: Problem, backends: Sequence[str], kernel: Kernel | None = Non
         draft = Path(folder, path.name)
         draft.write_text(json.dumps({"identity": _identity(device), "entries": entries}, indent=1, sort_keys=True))
         draft.replace(path)
-    forget_tables()
+    _entries.cache_clear()

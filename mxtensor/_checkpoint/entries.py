@@ -84,7 +84,7 @@ class Form(NamedTuple):
     def wrap(self, parts: Parts) -> BlockScaledTensor:
         """A packed tensor of this form around canonical parts of the right shapes."""
         assert self.format is not None
-        activations = name_of(self.activations)
+        activations = None if self.activations is None else self.activations.name
         spec = Spec(self.format.name, self.axis, self.scale_rule or self.format.default_rule, activations)
         return BlockScaledTensor._wrap(parts, spec, self.shape, self.dtype)
 
@@ -138,10 +138,6 @@ def with_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def check_finite(name: str, q: BlockScaledTensor) -> None:
     if not q._is_finite():
         raise ValueError(f"{name} holds NaN or infinity; repair the weight, or leave it dense with exclude")
-
-
-def name_of(format: Format | None) -> str | None:
-    return None if format is None else format.name
 
 
 def dtype_name(dtype: torch.dtype) -> str:

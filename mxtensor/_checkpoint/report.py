@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mxtensor._quantization.report import BaseReport, ConvertedWeight, folded, format_sections
-
-Layer = ConvertedWeight  # The name in stored pickles.
+from mxtensor._quantization.report import BaseReport, folded, format_sections
 
 
 @dataclass(repr=False, kw_only=True)

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mxtensor._checkpoint import quantize_checkpoint
-from mxtensor._checkpoint.calibrating import Calibration
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE
+from mxtensor._checkpoint.quantizing import Calibration
 from mxtensor._checkpoint.schemes import WRITABLE
 from mxtensor._cli.options import (
     add_shared,

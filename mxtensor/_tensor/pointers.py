@@ -9,8 +9,6 @@ from torch import Tensor
 
 from mxtensor import _compat
 
-aten = torch.ops.aten
-
 
 class _StandIn(torch.UntypedStorage):
     def data_ptr(self) -> NoReturn:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor import _compat
-from mxtensor._backends.epilogue import Epilogue, finish
+from mxtensor._backends.epilogue import Epilogue, finish, group_of_each
 from mxtensor._backends.interface import Product
 from mxtensor._backends.selection import Explanation, explain_problem
 from mxtensor._formats import FLOAT_DTYPES, FORMATS
@@ -56,8 +56,7 @@ def _static_scale(input_scale: Tensor, rows: int, offsets: Tensor | None) -> Ten
     per_matrix = input_scale.amax(-2)
     if offsets is None:
         return per_matrix.expand(rows, 1)
-    positions = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
-    return per_matrix[torch.searchsorted(offsets, positions, right=True).clamp(max=len(per_matrix) - 1)]
+    return per_matrix[group_of_each(rows, offsets).clamp(max=len(per_matrix) - 1)]
 
 
 def _is_weight(tensor: Tensor) -> bool:

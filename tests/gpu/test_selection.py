@@ -15,7 +15,7 @@ import mxtensor as mx
 from mxtensor._backends import first_use, selection
 from mxtensor._backends.interface import BIAS_BY_ROW, Device, Problem
 from mxtensor._backends.selection import NoKernelError, explain_problem, preferred_layout
-from mxtensor._backends.triton import triton_version
+from mxtensor._backends.triton.support import triton_version
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, MXFP4, MXFP8, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED
 from tests.support import interpreter

@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 def restart():
     """What a new process knows."""
-    tuning.forget_tables()
+    tuning._entries.cache_clear()
     selection.forget_choices()
 
 

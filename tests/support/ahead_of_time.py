@@ -24,7 +24,7 @@ import pytest
 import torch
 
 from mxtensor._backends.interface import DESCRIPTIONS, Device
-from mxtensor._backends.triton import triton_version
+from mxtensor._backends.triton.support import triton_version
 from tests.support import sass
 
 CARDS = {

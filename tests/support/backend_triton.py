@@ -2,7 +2,7 @@ from contextlib import contextmanager
 
 import torch
 
-from mxtensor._backends.triton import triton_version
+from mxtensor._backends.triton.support import triton_version
 from tests.support import interpreter
 from tests.support.backends import Backend
 from tests.support.gpu import no_fallback

@@ -10,7 +10,7 @@ from mxtensor._backends import first_use
 from mxtensor._backends.interface import Device, Problem
 from mxtensor._backends.selection import all_kernels, explain_problem
 from mxtensor._backends.training import DualCast, OuterProduct
-from mxtensor._backends.triton import triton_version
+from mxtensor._backends.triton.support import triton_version
 from mxtensor._formats import FORMATS, MXFP8
 from mxtensor._layouts import Packed
 from mxtensor.training import grouped_mm

@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_map_only
 from mxtensor._backends import reference
 from mxtensor._backends.interface import describe_device
 from mxtensor._backends.selection import forget_choices
-from mxtensor._backends.triton import KERNELS, settings, triton_version
-from mxtensor._backends.triton.methods import obstacle
+from mxtensor._backends.triton import KERNELS, settings
+from mxtensor._backends.triton.settings import obstacle
+from mxtensor._backends.triton.support import triton_version
 from tests.support import interpreter
 from tests.support.backend_triton import interpreting
 from tests.support.gpu import posing_as

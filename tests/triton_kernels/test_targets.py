@@ -7,7 +7,8 @@ import torch
 
 from mxtensor._backends import examples, first_use, selection
 from mxtensor._backends.interface import Device, Problem
-from mxtensor._backends.triton import support, triton_version
+from mxtensor._backends.triton import support
+from mxtensor._backends.triton.support import triton_version
 from mxtensor._formats import FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4
 from tests.support.ahead_of_time import OTHER_CARDS, compiled
 from tests.triton_kernels.harness import BY_NAME

@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from mxtensor._backends.cpu import core, training
+from mxtensor._backends.cpu import core
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
-from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem, Product, Repeat, as_stack
-from mxtensor._backends.training import TRAINED
+from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem, Product, Repeat, address, as_stack
+from mxtensor._backends.training import TRAINED, DualCast, OuterProduct, Parts
 from mxtensor._formats import FP8_FORMATS, Format
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
 
@@ -111,11 +111,46 @@ def prepare_product(p: Product) -> Repeat | None:
     return repeat
 
 
+def _column_fields(columns: Packed) -> core.Fields:
+    """Every column of a group has that group's global scale."""
+    *fields, _ = packed_fields(columns)
+    return (*fields, 0)
+
+
+def dual_cast(cast: DualCast) -> Parts:
+    outputs = cast.empty_outputs()
+    rows, length = cast.x.shape[-2:]
+    if cast.offsets is not None and 0 in (cast.groups, rows):
+        cast = cast.without_groups(outputs)
+    by_row = packed_fields(Packed(*outputs[:2], cast.row_global, cast.format, length))
+    by_column = _column_fields(Packed(*outputs[2:], cast.column_global, cast.format, rows))
+    arguments = core.DUAL_CAST.pack(
+        *(torch.get_num_threads(), cast.groups, rows, length, address(cast.offsets), cast.align),
+        *(RULE_CODES[cast.rule], cast.square, cast.hadamard, address(cast.seeds)),
+        *dense_fields(cast.x),
+        *(by_row if cast.by_row else (by_row[0], *core.NO_PACKED[1:])),
+        *(by_column if cast.by_column else core.NO_PACKED),
+    )
+    core.loaded().call("mx_dual_cast", arguments)
+    return outputs
+
+
+def outer_product(p: OuterProduct) -> Tensor:
+    out = p.empty_output()
+    if out.numel():
+        arguments = core.OUTER_PRODUCT.pack(
+            *(torch.get_num_threads(), *out.shape, p.offsets.data_ptr(), p.align),
+            *(*_column_fields(p.a), *_column_fields(p.b), *dense_fields(out)),
+        )
+        core.loaded().call("mx_outer_product", arguments)
+    return out
+
+
 KERNELS = (
     Kernel("cpu.quantize", "quantize", ACCEPTS, declines, quantize),
     Kernel("cpu.dequantize", "dequantize", ACCEPTS, declines, dequantize),
     Kernel("cpu.row_maxima", "row_maxima", ACCEPTS, declines, row_maxima),
     Kernel("cpu.product", "product", ACCEPTS, declines, product, takes_any_rank=True, prepare=prepare_product),
-    Kernel("cpu.dual_cast", "dual_cast", TRAINED, declines, training.dual_cast),
-    Kernel("cpu.outer_product", "outer_product", TRAINED, declines, training.outer_product),
+    Kernel("cpu.dual_cast", "dual_cast", TRAINED, declines, dual_cast),
+    Kernel("cpu.outer_product", "outer_product", TRAINED, declines, outer_product),
 )

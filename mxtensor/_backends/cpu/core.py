@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from itertools import count, takewhile
@@ -46,14 +45,6 @@ class Core:
         pool = _torch_thread_pool()
         self.threaded = pool is not None
         library.mx_use_thread_pool(pool)
-
-    @contextmanager
-    def using(self, instruction_set: str) -> Iterator[None]:
-        self.library.mx_use_instruction_set(self.instruction_sets.index(instruction_set))
-        try:
-            yield
-        finally:
-            self.library.mx_use_instruction_set(0)
 
     def call(self, name: str, arguments: bytes) -> None:
         if getattr(self.library, name)(arguments):

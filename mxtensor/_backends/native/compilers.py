@@ -12,7 +12,6 @@ from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
@@ -21,12 +20,6 @@ from mxtensor._backends.native.driver import loaded_libraries
 
 class CompileError(RuntimeError):
     """No compiler was found, or it refused the source."""
-
-
-class Compiler(Protocol):
-    identity: str  # Differs wherever the output may.
-
-    def compile(self, source: Path, arch: str, options: Sequence[str]) -> bytes: ...
 
 
 class RuntimeCompiler:
@@ -89,6 +82,10 @@ class CommandCompiler:
             output = Path(folder, "kernel")
             self._run(*target, "-std=c++17", *options, str(source), "-o", str(output))
             return output.read_bytes()
+
+
+# Each has an `identity`, which differs wherever its output may.
+Compiler = RuntimeCompiler | CommandCompiler
 
 
 def _library_paths(prefix: str) -> Iterator[str]:

@@ -6,11 +6,9 @@ from functools import partial
 
 from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem
 from mxtensor._backends.training import TRAINED
-from mxtensor._backends.triton import fp8_settings, methods, settings
-from mxtensor._backends.triton.support import declines, deferred, prepare, replayed, triton_version
+from mxtensor._backends.triton import fp8_settings, settings
+from mxtensor._backends.triton.support import declines, deferred, prepare, replayed
 from mxtensor._formats import FP8_FORMATS
-
-__all__ = ["KERNELS", "triton_version"]
 
 RULES = ("floor", "rceil", "even", "ceil")
 LONGEST_SUM = 2**30  # Positions along a sum are 32-bit. All addresses are 64-bit.
@@ -26,7 +24,7 @@ def _declines_rule(rules: tuple[str, ...], problem: Problem) -> str | None:
 def _declines_product(method: str, problem: Problem) -> str | None:
     if problem.depth > LONGEST_SUM:
         return f"it sums at most {LONGEST_SUM} products into a result"
-    return declines(problem) or (None if method == methods.DECODED else settings.objection(method, problem))
+    return declines(problem) or (None if method == settings.DECODED else settings.objection(method, problem))
 
 
 def _product(name: str, method: str, module: str) -> Kernel:
@@ -44,7 +42,7 @@ def _product(name: str, method: str, module: str) -> Kernel:
 
 
 def _declines_fp8_rows(problem: Problem) -> str | None:
-    return _declines_product(methods.DECODED, problem) or (None if problem.a_format else "the activations are dense")
+    return _declines_product(settings.DECODED, problem) or (None if problem.a_format else "the activations are dense")
 
 
 _fp8_product = deferred("fp8_product", "product")
@@ -70,16 +68,16 @@ KERNELS = (
     Kernel(
         "triton.outer_product", "outer_product", TRAINED, declines, replayed(deferred("outer_product", "outer_product"))
     ),
-    _product("triton.scaled_product", methods.SCALED, "scaled"),
-    _product("triton.panel_product", methods.PANELS, "panels"),
-    _product("triton.product", methods.DECODED, "product"),
+    _product("triton.scaled_product", settings.SCALED, "scaled"),
+    _product("triton.panel_product", settings.PANELS, "panels"),
+    _product("triton.product", settings.DECODED, "product"),
     Kernel("triton.fp8_quantize", "quantize", FP8_WEIGHTS, declines, replayed(deferred("fp8_casts", "quantize"))),
     Kernel("triton.fp8_dequantize", "dequantize", FP8_WEIGHTS, declines, replayed(deferred("fp8_casts", "dequantize"))),
     Kernel(
         "triton.fp8_product",
         "product",
         FP8_WEIGHTS,
-        partial(_declines_product, methods.DECODED),
+        partial(_declines_product, settings.DECODED),
         replayed(_fp8_product),
         prepare=partial(prepare, _fp8_product),
         settings=fp8_settings.tiling,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from mxtensor._backends.interface import Problem
 from mxtensor._backends.triton import settings
-from mxtensor._backends.triton.methods import DECODED
-from mxtensor._backends.triton.settings import Tiling
+from mxtensor._backends.triton.settings import DECODED, Tiling
 from mxtensor._formats import FP8_BLOCK
 
 

@@ -11,7 +11,6 @@ from mxtensor._backends.interface import Device, Product
 from mxtensor._backends.triton import casts, settings
 from mxtensor._backends.triton.decoding import UPPER, awaited, dot, has_racing_assembler, load_operand
 from mxtensor._backends.triton.elements import HEADROOM, bits_of, codec, from_bits, truncate, widen
-from mxtensor._backends.triton.methods import DECODED
 from mxtensor._backends.triton.scale_words import has_words, needs_words
 from mxtensor._backends.triton.schedule import (
     Finish,
@@ -22,6 +21,7 @@ from mxtensor._backends.triton.schedule import (
     run_tiles,
     store_sums,
 )
+from mxtensor._backends.triton.settings import DECODED
 from mxtensor._backends.triton.tiles import LooseRows, PackedRows, Strided, addresses, packed_rows, row_values, strided
 from mxtensor._layouts import SWIZZLED
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from mxtensor._backends.interface import Product
 from mxtensor._backends.triton import casts, settings
 from mxtensor._backends.triton.elements import codec
-from mxtensor._backends.triton.methods import SCALED
 from mxtensor._backends.triton.schedule import (
     Finish,
     Work,
@@ -19,6 +18,7 @@ from mxtensor._backends.triton.schedule import (
     run_tiles,
     store_sums,
 )
+from mxtensor._backends.triton.settings import SCALED
 from mxtensor._backends.triton.tiles import PackedRows, load_bytes, load_scales, packed_rows
 from mxtensor._layouts import SWIZZLED
 
