@@ -1,7 +1,5 @@
 """Every private torch name that the package uses, since a release may change them. One test probes them all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial

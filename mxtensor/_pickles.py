@@ -4,8 +4,6 @@ A class keeps its true `__module__`, through which `inspect` and `typing` find i
 as a call of `mxtensor._restore` with its public name instead.
 """
 
-from __future__ import annotations
-
 import copyreg
 import inspect
 import sys

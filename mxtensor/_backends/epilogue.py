@@ -1,7 +1,5 @@
 """What turns a product's sums into its results. Every backend is handed this one record."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Small seeded arguments for each operation, on which a GPU kernel is compared with the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

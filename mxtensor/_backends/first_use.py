@@ -1,7 +1,5 @@
 """Compares a GPU kernel with the reference on a small problem, before it is trusted with a real one."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future

@@ -12,8 +12,6 @@ contiguous along their last axis; results are contiguous.
 `training` has two more. The `sums` of `finish` are contiguous, float32 or bfloat16, with a multiple of 8 columns.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Chooses a kernel for a problem, and explains the choice."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence

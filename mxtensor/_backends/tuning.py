@@ -4,8 +4,6 @@ An entry only names its winner. That runs if it is among the kernel's own candid
 so nothing that a file holds can reach a launch.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

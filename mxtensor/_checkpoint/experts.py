@@ -1,7 +1,5 @@
 """Joins experts into the stacks that models hold, and splits stacks into the layers that some layouts store."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial

@@ -1,7 +1,5 @@
 """Makes a model's tensors from a checkpoint's entries, and tells beforehand whether the two belong together."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial

@@ -1,7 +1,5 @@
 """`mxtensor.load`: from disk straight to packed tensors."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from typing import Any

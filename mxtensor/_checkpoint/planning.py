@@ -1,7 +1,5 @@
 """Plans a checkpoint's files from the forms of its tensors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field

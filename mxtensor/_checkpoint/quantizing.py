@@ -1,7 +1,5 @@
 """`mxtensor.quantize_checkpoint`: from files to files. Only calibration or a size budget loads the whole model."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping

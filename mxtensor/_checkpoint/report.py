@@ -1,7 +1,5 @@
 """What quantizing a checkpoint did."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`mxtensor.save`."""
 
-from __future__ import annotations
-
 import warnings
 
 from torch import nn

@@ -1,7 +1,5 @@
 """What the programs that read our exports need of them, and notes on where an export falls short."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from itertools import chain
 from typing import NamedTuple

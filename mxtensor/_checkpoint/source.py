@@ -1,7 +1,5 @@
 """Opens a checkpoint in any layout, as named tensors that are dense or packed."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Mapping

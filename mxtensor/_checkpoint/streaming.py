@@ -1,7 +1,5 @@
 """Runs a plan on a checkpoint. Its entries become packed ones, which quantize in pieces as they are read."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

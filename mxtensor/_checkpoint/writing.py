@@ -1,7 +1,5 @@
 """Writes a planned checkpoint one tensor at a time, and puts it in the target's place."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

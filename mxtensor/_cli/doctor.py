@@ -1,7 +1,5 @@
 """Show what is installed, and which kernels run on each device and why."""
 
-from __future__ import annotations
-
 import argparse
 import platform
 import textwrap

@@ -1,7 +1,5 @@
 """Measure what formats, or quantized checkpoints, cost a language model in accuracy."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

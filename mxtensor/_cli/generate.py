@@ -1,7 +1,5 @@
 """Convert a language model, or load a packed one, and stream its answer to a prompt."""
 
-from __future__ import annotations
-
 import argparse
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """List a checkpoint's tensors, with their formats and sizes."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from typing import Any

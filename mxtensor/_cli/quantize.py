@@ -1,7 +1,5 @@
 """Quantize a checkpoint into a new folder, one tensor at a time."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

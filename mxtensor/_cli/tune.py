@@ -1,7 +1,5 @@
 """Time the GPU kernels and their settings on a model's shapes, and use the winners from then on."""
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """How far a language model's predictions are from its original's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A row of elements as bytes, and its sizes."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """The orders in which block scales are held."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch.nn.functional as F

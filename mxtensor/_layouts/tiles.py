@@ -3,8 +3,6 @@
 In memory every row repeats its tile's scale, so that slicing, joining and writing rows never round again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

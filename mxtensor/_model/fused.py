@@ -1,7 +1,5 @@
 """The layers that servers run as one product."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 
 from mxtensor._model.families import FUSED_LAYERS

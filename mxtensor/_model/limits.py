@@ -3,8 +3,6 @@
 transformers builds lists and modules from a configuration's numbers before anything compares them with the weights.
 """
 
-from __future__ import annotations
-
 import re
 import threading
 from collections.abc import Iterator, Mapping

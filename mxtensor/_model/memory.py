@@ -1,7 +1,5 @@
 """Lets go of the memory behind a weight that was mapped from a file."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import sys

@@ -1,7 +1,5 @@
 """Relates the names in a checkpoint to a model's own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn

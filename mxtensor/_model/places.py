@@ -1,7 +1,5 @@
 """Where a stored tensor goes in a model."""
 
-from __future__ import annotations
-
 import re
 from typing import Any, NamedTuple
 

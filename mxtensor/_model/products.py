@@ -4,8 +4,6 @@ A call becomes a `Product`, whose operands are traced to weights in one of two w
 torch.compile can trace. `Located` goes by address, which also finds views that were made out of sight.
 """
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType

@@ -1,7 +1,5 @@
 """Finds a model's weights, and tells what each one is for."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple

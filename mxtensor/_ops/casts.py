@@ -1,7 +1,5 @@
 """The quantize, dequantize and row_maxima operators. Blocks run along the last axis."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -6,8 +6,6 @@ Its schema has no string, list or SymInt, so that a compiler can call it without
     length    A tensor of shape (length of b's blocked axis, 0). None stands for the last dimension of a dense `a`.
 """
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any, NamedTuple

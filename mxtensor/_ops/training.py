@@ -1,7 +1,5 @@
 """Training's operators, registered when `mxtensor.training` is imported. `_backends.training` gives their meaning."""
 
-from __future__ import annotations
-
 from itertools import pairwise
 from typing import Any
 

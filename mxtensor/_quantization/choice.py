@@ -1,7 +1,5 @@
 """Decides which weights a conversion takes, from `include`, `exclude` and the defaults."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches

@@ -1,7 +1,5 @@
 """`mxtensor.convert`: runs a plan on a model's own weights, in place."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

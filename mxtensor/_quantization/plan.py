@@ -1,7 +1,5 @@
 """What each weight of a model is to become. Every way to pack a model starts here, and reads no values to do so."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

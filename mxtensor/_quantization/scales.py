@@ -1,7 +1,5 @@
 """The arithmetic of a global scale that several weights share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The classes of the formats with scale bytes, and `quantize`: validation and construction."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import torch

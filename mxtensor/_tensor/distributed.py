@@ -1,7 +1,5 @@
 """Packed weights under FSDP2 and DTensor: the collectives move bytes, and shards stay packed."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from operator import itemgetter

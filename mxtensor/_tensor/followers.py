@@ -4,8 +4,6 @@ Such a view holds decoded values, or scales in another order. What follows a wri
 themselves: they are what all views have in common, and a weak reference to a tensor would stop `Module.to`.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Sequence
 

@@ -1,7 +1,5 @@
 """`FP8Tensor`: the formats whose only scale is a float32."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

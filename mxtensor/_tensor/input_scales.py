@@ -3,8 +3,6 @@
 The other parts exist from the start, and views share them. This one arrives with `copy_`, from a calibrated weight.
 """
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Pickles and deep copies. A pickle holds canonical bytes and plain values, so it loads with `weights_only`."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

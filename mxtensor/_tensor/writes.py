@@ -1,7 +1,5 @@
 """The ways to change a packed tensor: `copy_`, assignment to a slice, and assignment to `.data`."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """MXFP4 and NVFP4 tensors in GGUF files. The codes and scales are the standard ones, in another order."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

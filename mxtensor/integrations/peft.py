@@ -1,7 +1,5 @@
 """Merges PEFT's LoRA adapters into packed weights. Training over a packed base needs nothing from here."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A config for `torchao.quantization.quantize_`, and lossless conversion to and from torchao's tensors."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """The differentiable products. Each quantizes inside, so that parameters stay ordinary tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

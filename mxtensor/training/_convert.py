@@ -1,7 +1,5 @@
 """`convert` and `undo`. Both change only a module's `forward`, never its class or its parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """Takes over the products that a module's own `forward` makes with its weights."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import partial

@@ -1,7 +1,5 @@
 """Casts operands as a recipe says, and multiplies them, packed or not."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """How each operand of a training step is quantized."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass, fields
 
 from mxtensor._backends.training import TRAINED, TRAINING_RULES

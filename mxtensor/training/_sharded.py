@@ -1,7 +1,5 @@
 """Runs a layer on the local shards of DTensors. It imports nothing distributed until it meets one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

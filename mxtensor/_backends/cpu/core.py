@@ -1,7 +1,5 @@
 """Loads the C++ core and packs its arguments. The structs are declared in kernels/cpu/api.h."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 import warnings

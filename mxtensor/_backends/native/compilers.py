@@ -1,7 +1,5 @@
 """Turns a source in kernels/gpu into code for one card, with whichever compiler this machine has."""
 
-from __future__ import annotations
-
 import ctypes
 import importlib.util
 import shutil

@@ -1,7 +1,5 @@
 """Loads and launches compiled kernels through the CUDA driver or the HIP runtime, with ctypes."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 from collections.abc import Iterator

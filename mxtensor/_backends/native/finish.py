@@ -1,7 +1,5 @@
 """Launches the vendor's epilogue, which takes one pass over the sums where torch's operators take several."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

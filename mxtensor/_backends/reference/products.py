@@ -1,7 +1,5 @@
 """The product, on decoded panels of the weight."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """Training's numerics in plain PyTorch. Every other backend gives these bytes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """The Triton kernels, and the problems that each accepts. Triton is imported when the first one runs."""
 
-from __future__ import annotations
-
 from functools import partial
 
 from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem

@@ -1,7 +1,5 @@
 """The tilings of the FP8 product: those of the decoded product, cut to what one block's scales cover."""
 
-from __future__ import annotations
-
 from mxtensor._backends.interface import Problem
 from mxtensor._backends.triton import settings
 from mxtensor._backends.triton.settings import DECODED, Tiling

@@ -1,7 +1,5 @@
 """The product for many rows: bounded panels of the weight are decoded once, for the platform's own GEMM."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Which product method runs, and every launch setting, by architecture and shape."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Where Triton can run, and how a kernel is listed without importing it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cache, partial

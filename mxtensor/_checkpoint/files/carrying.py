@@ -1,7 +1,5 @@
 """Decides which of a source's other files go into its quantized copy, and reports on every one that does not."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

@@ -6,8 +6,6 @@ without holding all of it, read F4 and empty tensors, and read PyTorch's archive
 package's needs every tensor of a file in memory at once.
 """
 
-from __future__ import annotations
-
 import ctypes
 import json
 import os

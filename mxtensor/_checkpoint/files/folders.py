@@ -1,7 +1,5 @@
 """Finds a checkpoint's files: in a folder, on their own, or on the Hugging Face Hub."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path, PureWindowsPath

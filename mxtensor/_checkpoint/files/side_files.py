@@ -1,7 +1,5 @@
 """The files of a model beside its weights and config.json: which to copy, and which belong to one model alone."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -4,8 +4,6 @@ Files are made under other names in a hidden folder inside the target, and moved
 is held from the last look at what the target holds until the last file is in place.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

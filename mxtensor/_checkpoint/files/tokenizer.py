@@ -1,7 +1,5 @@
 """A checkpoint's tokenizer."""
 
-from __future__ import annotations
-
 import tempfile
 from pathlib import Path
 from typing import Any

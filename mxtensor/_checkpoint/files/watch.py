@@ -1,7 +1,5 @@
 """Notices when a file changes between the reading of its header and that of its last tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """How each family of checkpoints names and stores packed weights."""
 
-from __future__ import annotations
-
 from mxtensor._checkpoint.schemes.base import Layout, Stored
 from mxtensor._checkpoint.schemes.compressed_tensors import CompressedTensors
 from mxtensor._checkpoint.schemes.fp8 import BlockFP8

@@ -1,7 +1,5 @@
 """What layouts have in common. Each lists the stored parts of a packed weight, and that serves both directions."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping

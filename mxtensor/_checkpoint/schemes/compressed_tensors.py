@@ -1,7 +1,5 @@
 """compressed-tensors, which llm-compressor writes and vLLM serves."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -3,8 +3,6 @@
 They are read as dense, unless the caller asks to keep them packed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import torch

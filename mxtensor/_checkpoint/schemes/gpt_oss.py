@@ -1,7 +1,5 @@
 """The MXFP4 experts of gpt-oss, under transformers' names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

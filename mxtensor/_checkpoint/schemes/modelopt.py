@@ -1,7 +1,5 @@
 """NVIDIA Model Optimizer's Hugging Face export."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

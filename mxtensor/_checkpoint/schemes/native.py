@@ -1,7 +1,5 @@
 """The `mxtensor` layout, which holds any packed tensor exactly. docs/checkpoints.md specifies it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any

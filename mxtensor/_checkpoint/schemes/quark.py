@@ -1,7 +1,5 @@
 """AMD Quark's MXFP4 export, for reading."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any

@@ -1,7 +1,5 @@
 """torchao's safetensors files, for reading. It needs no torchao."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

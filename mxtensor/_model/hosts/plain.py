@@ -1,7 +1,5 @@
 """Any module, whose checkpoint has the names of its `state_dict`, and a stand-in for one whose class is unknown."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """transformers' models. It builds them from config.json, and renames, joins and splits tensors as it loads."""
 
-from __future__ import annotations
-
 import copy
 import json
 import tempfile

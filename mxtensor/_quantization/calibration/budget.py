@@ -1,7 +1,5 @@
 """Spends a size budget on the layers whose rounding hurts most."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Everything that a conversion learns before it changes any weight. The jobs take it in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """GPTQ over a whole model: each layer is fed by the quantized ones before it, and aims at the original's outputs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 

@@ -1,7 +1,5 @@
 """Sees what each weight is multiplied by, however its layer spells the product."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reads text files and JSON Lines files, however they were saved: documents, chats, prompts with their responses."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

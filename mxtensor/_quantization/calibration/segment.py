@@ -1,7 +1,5 @@
 """Runs one part of a model again and again, as its weights are rounded stage by stage."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack

@@ -5,8 +5,6 @@ the inputs before it, so they are rounded in turn, each aiming to cancel what th
 module weights are (matrices, inputs, outputs), which keeps every step on contiguous rows.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """What calibration remembers about a weight's inputs."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

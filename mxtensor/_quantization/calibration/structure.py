@@ -1,7 +1,5 @@
 """Learns from one forward pass how a model can be calibrated piece by piece."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence

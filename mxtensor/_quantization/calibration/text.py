@@ -1,7 +1,5 @@
 """Windows of tokens to calibrate or evaluate a language model on: from a file, or written by the model."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 from typing import Any
