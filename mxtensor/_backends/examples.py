@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends import reference
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import BIAS_BY_ROW, OUTER_SCALES, Problem, Product
+from mxtensor._backends.interface import BIAS_BY_ROW, OUTER_SCALES, Epilogue, Problem, Product
 from mxtensor._backends.training import DualCast, OuterProduct, group_alignment
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed

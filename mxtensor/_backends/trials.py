@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends import reference, selection, tuning
-from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.first_use import describe_error
-from mxtensor._backends.interface import Kernel, Problem, Product
+from mxtensor._backends.interface import Epilogue, Kernel, Problem, Product
 from mxtensor._layouts import Packed, divide_up
 
 CACHE_BYTES = 200 << 20  # Rotating through this much keeps weights out of any last-level cache.

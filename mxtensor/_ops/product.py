@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Kernel, Problem, Product, Repeat
+from mxtensor._backends.interface import Epilogue, Kernel, Problem, Product, Repeat
 from mxtensor._backends.selection import cached_choice, select
 from mxtensor._formats import FORMATS, MXFP8, Format
 from mxtensor._layouts import LAYOUTS, Packed

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor import _compat
-from mxtensor._backends.epilogue import Epilogue, finish, group_of_each
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product, finish, group_of_each
 from mxtensor._backends.selection import Explanation, explain_problem
 from mxtensor._formats import FLOAT_DTYPES, FORMATS
 from mxtensor._layouts import CANONICAL, Packed

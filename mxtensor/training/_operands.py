@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mxtensor._backends.epilogue import Epilogue, group_of_each
-from mxtensor._backends.interface import Product, describe_device
+from mxtensor._backends.interface import Epilogue, Product, describe_device, group_of_each
 from mxtensor._backends.training import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
 from mxtensor._compat import constant_when_compiled
 from mxtensor._formats import FORMATS, Format

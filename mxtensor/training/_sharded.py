@@ -63,9 +63,7 @@ def run_on_shards(layer: Callable[..., Tensor], x: Any, weight: Any, bias: Any, 
     local_weight = weight.to_local(grad_placements=[plan.weight_gradient for plan in plans])
     local = layer(local_x, local_weight, None, offsets.full_tensor() if is_sharded(offsets) else offsets)
     shape = torch.Size((*x.shape[:-1], weight.shape[-2]))
-    strides = [1]
-    for size in reversed(shape[1:]):
-        strides.insert(0, strides[0] * size)
+    strides = torch.empty(shape, device="meta").stride()
     placements = [plan.out for plan in plans]
-    out = DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=tuple(strides))
+    out = DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=strides)
     return out if bias is None else out + bias.to(out.dtype)

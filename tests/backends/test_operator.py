@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._ops import product
 from tests.support.numerics import assert_product, exact, varied
 

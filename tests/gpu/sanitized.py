@@ -5,9 +5,8 @@ from itertools import product
 
 import torch
 
-from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_packed
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._backends.native import decode, finish, matmul, mixed
 from mxtensor._backends.training import OuterProduct, grouped_room
 from mxtensor._formats import FLOAT_DTYPES, MXFP4, MXFP8, NVFP4

@@ -11,10 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mxtensor._backends import epilogue, reference
-from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends import interface, reference
 from mxtensor._backends.examples import sample, sample_packed
-from mxtensor._backends.interface import Problem, Product
+from mxtensor._backends.interface import Epilogue, Problem, Product
 from mxtensor._backends.native import decode, finish
 from mxtensor._formats import FORMATS, MXFP4, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, pack_codes
@@ -122,7 +121,7 @@ def test_an_infinite_activation_keeps_its_sign(dtype):
         assert decode.KERNEL.run(Product(a, packed, Epilogue(dtype))).tolist() == [[torch.inf, -torch.inf]]
 
 
-@pytest.mark.parametrize("run", [finish.finish, epilogue.finish], ids=["native", "reference"])
+@pytest.mark.parametrize("run", [finish.finish, interface.finish], ids=["native", "reference"])
 @pytest.mark.parametrize("out_dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("sums_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_finish(run, sums_dtype, out_dtype):

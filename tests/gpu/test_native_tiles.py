@@ -14,8 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from mxtensor import _compat
 from mxtensor._backends import first_use, reference
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Problem, Product, describe_device
+from mxtensor._backends.interface import Epilogue, Problem, Product, describe_device
 from mxtensor._backends.native import decode, driver, expand, matmul, mixed, programs
 from mxtensor._backends.reference import training as training_reference
 from mxtensor._backends.training import DualCast, OuterProduct

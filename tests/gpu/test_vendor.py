@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 import mxtensor as mx
 from mxtensor._backends import reference
-from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_packed
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._backends.vendor import dense, grouped, operands
 from mxtensor._formats import FORMATS, MXFP4, MXFP8, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed

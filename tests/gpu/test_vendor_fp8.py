@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
-from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_packed
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._backends.vendor import fp8
 from mxtensor._formats import FORMATS, FP8
 from mxtensor._tensor import with_activations

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mxtensor as mx
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._layouts import CANONICAL, SWIZZLED
 from mxtensor._ops import casts, product
 from tests.support.numerics import assert_equal, assert_product, assert_same_bytes, exact, relative_error, varied

@@ -10,8 +10,7 @@ import torch
 
 import mxtensor as mx
 from mxtensor._backends import examples, first_use, selection
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import DESCRIPTIONS, Product
+from mxtensor._backends.interface import DESCRIPTIONS, Epilogue, Product
 from mxtensor._backends.native import driver, programs
 from mxtensor._formats import FORMATS
 from mxtensor._ops import casts, product, training

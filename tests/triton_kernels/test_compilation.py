@@ -6,8 +6,7 @@ from itertools import product
 import pytest
 import torch
 
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._backends.triton import settings
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, empty_parts

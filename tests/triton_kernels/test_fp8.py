@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from mxtensor._backends import reference
-from mxtensor._backends.epilogue import Epilogue
 from mxtensor._backends.examples import sample, sample_offsets, sample_packed
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._formats import FORMATS, FP8_BLOCK
 from mxtensor._layouts import CANONICAL
 from tests.backends.test_casts import round_trip

@@ -9,8 +9,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from mxtensor._backends import reference
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Problem, Product
+from mxtensor._backends.interface import Epilogue, Problem, Product
 from mxtensor._backends.triton import settings
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
 from mxtensor._layouts import CANONICAL, SWIZZLED

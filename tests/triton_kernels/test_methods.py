@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 from mxtensor._backends import reference
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._backends.triton.settings import Tiling
 from mxtensor._formats import FORMATS
 from mxtensor._layouts import CANONICAL, SWIZZLED, Packed, pack_codes, row_bytes, unpack_codes

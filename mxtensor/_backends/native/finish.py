@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import address, describe_device
+from mxtensor._backends.interface import Epilogue, address, describe_device
 from mxtensor._backends.native import programs
 from mxtensor._backends.native.arguments import (
     dense_fields,

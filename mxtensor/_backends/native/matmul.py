@@ -14,8 +14,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.epilogue import Epilogue
-from mxtensor._backends.interface import BIAS_BY_ROW, Accepts, Device, Kernel, Problem, Product, Repeat, address
+from mxtensor._backends.interface import (
+    BIAS_BY_ROW,
+    Accepts,
+    Device,
+    Epilogue,
+    Kernel,
+    Problem,
+    Product,
+    Repeat,
+    address,
+)
 from mxtensor._backends.native import driver, expand, prepared, programs
 from mxtensor._backends.native.arguments import (
     CANONICAL_DECODED,

@@ -1,7 +1,6 @@
 """The numerics, defined in plain PyTorch. It runs on any device, and every other backend is held to it."""
 
-from mxtensor._backends.epilogue import finish
-from mxtensor._backends.interface import EVERYTHING, Kernel
+from mxtensor._backends.interface import EVERYTHING, Kernel, finish
 from mxtensor._backends.reference.casts import (
     decode,
     dequantize,

@@ -6,8 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from mxtensor._backends.epilogue import finish
-from mxtensor._backends.interface import Product
+from mxtensor._backends.interface import Product, finish
 from mxtensor._backends.reference.casts import dequantize, quantize_activations
 from mxtensor._layouts import Packed
 

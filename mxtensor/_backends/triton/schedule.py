@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxtensor._backends.epilogue import Epilogue
+from mxtensor._backends.interface import Epilogue
 from mxtensor._backends.triton.elements import narrow, widen
 from mxtensor._backends.triton.launch import launch, loop_count, varying
 from mxtensor._backends.triton.settings import Tiling, device_of, slots_for
