@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, fields
 
 from mxtensor._backends.training import TRAINED, TRAINING_RULES
-from mxtensor._formats import FORMATS, Format
+from mxtensor._formats import FORMATS, Format, resolve_rule
 from mxtensor._ops.training import training_format
 from mxtensor._quantization.plan import scale_rule
 
@@ -59,7 +59,7 @@ class Recipe:
                 f"mxtensor.convert packs {format} by the scale rule 'search', or by {format.default_rule!r} under "
                 f"method='rtn'; choose one of those, not {self.scale_rule!r}"
             )
-        return {"format": format.name, "activations": activations, "scale_rule": rule}
+        return {"format": format.name, "activations": activations, "scale_rule": resolve_rule(format, rule)}
 
     def _settle_training(self) -> dict[str, object]:
         if self.activations is not None:

@@ -326,6 +326,7 @@ def test_compiled_equals_eager_for_any_token_count(recipe):
         (lambda: Recipe(high_precision="wgrad"), ValueError, "unknown product"),
         (lambda: Recipe(scale_rule="search"), ValueError, "no scale rule"),
         (lambda: Recipe(quantization_aware=True, scale_rule="floor"), ValueError, "method='rtn'"),
+        (lambda: Recipe("fp8", quantization_aware=True, scale_rule="search"), ValueError, "leave it out"),
         (lambda: Recipe(activations="mxfp8"), ValueError, "needs quantization_aware"),
         (lambda: Recipe(quantization_aware=True, hadamard=True), ValueError, "no hadamard"),
     ],
