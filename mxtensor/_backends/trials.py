@@ -1,7 +1,5 @@
 """Checks and times every kernel and setting that can run a product, and finds one that beats the default."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Registration, and the checks that every operator makes before a kernel sees a pointer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress

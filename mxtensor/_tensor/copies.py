@@ -1,7 +1,5 @@
 """Operations that make a new packed tensor from whole blocks: moves, joins and gathers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

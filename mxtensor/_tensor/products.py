@@ -1,7 +1,5 @@
 """Every spelling of a product, reduced to one call of the product operator."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Any

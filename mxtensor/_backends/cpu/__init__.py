@@ -1,7 +1,5 @@
 """The C++ kernels."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Launches the decode product: a few rows by a packed weight, or by a stack of experts."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

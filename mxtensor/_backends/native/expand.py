@@ -1,7 +1,5 @@
 """Launches expand.cu, which writes a quantized operand as bfloat16 or E4M3 rows under one scale each."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

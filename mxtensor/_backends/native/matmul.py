@@ -4,8 +4,6 @@ MX operands go to E4M3 under one scale a row, which is twice as fast as bfloat16
 may be outside the error bound. Three more launches compute those in bfloat16, and end at once if there are none.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Launches the mixed product of sm_90: many bfloat16 rows by a packed weight that is decoded in registers."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import NamedTuple
 

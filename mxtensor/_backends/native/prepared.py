@@ -1,7 +1,5 @@
 """Turns a launcher that prepares its calls into a kernel. Preparing is the only way that it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

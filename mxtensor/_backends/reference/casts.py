@@ -1,7 +1,5 @@
 """Packing and decoding."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor

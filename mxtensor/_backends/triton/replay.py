@@ -4,8 +4,6 @@ A launcher's Python and Triton's own binder take far longer than the launch. All
 shapes, strides, dtypes and alignment of the tensors, so later calls need only new addresses.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import accumulate
