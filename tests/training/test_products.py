@@ -313,7 +313,7 @@ def test_compiled_equals_eager_for_any_token_count(recipe):
         (lambda: linear(varied(4, 8), varied(4, 8), varied(3)), RuntimeError, "bias must have shape"),
         (lambda: linear(varied(4, 8).double(), varied(4, 8)), TypeError, "float64"),
         (lambda: linear(varied(4, 8), mx.quantize(varied(4, 8), "mxfp8")), TypeError, "is packed"),
-        (lambda: linear(varied(4, 8), varied(4, 8), None, "fp8"), ValueError, "unknown format"),
+        (lambda: linear(varied(4, 8), varied(4, 8), None, "fp7"), ValueError, "unknown format"),
         (lambda: linear(varied(4, 8), varied(4, 8), None, None), TypeError, "a recipe is"),
         (lambda: grouped_mm(varied(4, 8), varied(2, 8, 4)), RuntimeError, "needs offs"),
         (lambda: grouped_mm(varied(3, 4, 8), varied(2, 8, 4)), RuntimeError, "equally many groups"),
