@@ -25,7 +25,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Quantized bytes must not depend on which multiplies and adds a compiler chooses to fuse.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-strict-aliasing)
 
-add_library(core MODULE kernels/cpu/api.cpp kernels/cpu/runtime.cpp)
+add_library(core MODULE kernels/cpu/api.cpp kernels/cpu/runtime.cpp kernels/cpu/operators.cpp kernels/cpu/torch_abi.cpp)
+target_link_libraries(core PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(core PROPERTIES OUTPUT_NAME mxtensor_core PREFIX lib SUFFIX .so)
 
 function(add_instruction_set name)
@@ -36,7 +37,7 @@ function(add_instruction_set name)
   if(name STREQUAL avx512)  # Only the products gain from VNNI.
     target_compile_definitions(${name} PRIVATE MX_CASTS=avx512bw)
   else()
-    target_sources(${name} PRIVATE kernels/cpu/casts.cpp)
+    target_sources(${name} PRIVATE kernels/cpu/casts.cpp kernels/cpu/layers.cpp)
   endif()
   target_compile_definitions(core PRIVATE MX_HAS_${upper})
   target_link_libraries(core PRIVATE ${name})

@@ -6,6 +6,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "layers.h"
 #include "runtime.h"
 
 #define MX_EXPORT extern "C" __attribute__((visibility("default")))
@@ -13,6 +14,7 @@
 namespace mx {
 
 extern const Kernels portable_kernels, avx2_kernels, avx512bw_kernels, avx512_kernels, neon_kernels;
+extern const LayerKernels portable_layers, avx2_layers, avx512bw_layers, neon_layers;
 
 namespace {
 
@@ -50,6 +52,18 @@ Status run(void (*kernel)(const Arguments&), const void* bytes) {
 }
 
 }  // namespace
+
+const Kernels& active_kernels() { return *active; }
+
+const LayerKernels& active_layers() {
+#ifdef MX_HAS_AVX2
+  if (active == &avx2_kernels) return avx2_layers;
+  if (active != &portable_kernels) return avx512bw_layers;  // They have no integer dot products to gain from VNNI.
+#elif defined(MX_HAS_NEON)
+  if (active == &neon_kernels) return neon_layers;
+#endif
+  return portable_layers;
+}
 
 MX_EXPORT int mx_abi_version() { return ABI_VERSION; }
 

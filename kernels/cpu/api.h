@@ -9,7 +9,7 @@ namespace mx {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-constexpr Index ABI_VERSION = 3;
+constexpr Index ABI_VERSION = 4;
 
 enum class Type : Index {
   none,

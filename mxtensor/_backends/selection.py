@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from mxtensor._backends import first_use, tuning
+from mxtensor._backends.cpu import operators as cpu_operators
 from mxtensor._backends.examples import MAKERS
 from mxtensor._backends.interface import Device, Kernel, Problem, Product, Repeat
 from mxtensor._formats import MXFP4, Format
@@ -69,6 +70,7 @@ def forget_choices() -> None:
     _epoch = object()
     for cache in _caches:
         cache.cache_clear()
+    cpu_operators.enable(not _excluded("cpu", is_step=False))
 
 
 def _checked_names(names: tuple[str, ...]) -> tuple[str, ...]:

@@ -22,23 +22,23 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> An
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     name, _, overload = schema.partition("(")[0].partition(".")
     operator = getattr(getattr(torch.ops.mxtensor, name), overload or "default")
-    LIBRARY.impl(operator, _guarded(operator, run), "CompositeExplicitAutograd")
+    LIBRARY.impl(operator, guarded(operator, run), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     return operator
 
 
-def _guarded(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+def guarded(operator: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run`, for tensors that have memory. A storage can be freed between two calls, so this is never cached."""
     is_tensor = [
         argument.type.isSubtypeOf(torch.OptionalType.ofTensor()) for argument in _compat.schema_of(operator).arguments
     ]
 
-    def guarded(*arguments: Any) -> Any:
+    def checked(*arguments: Any) -> Any:
         if not have_memory(*compress(arguments, is_tensor)):
             raise RuntimeError(f"{operator} got a tensor that only stands in for values; pass one that holds them")
         return run(*arguments)
 
-    return guarded
+    return checked
 
 
 def have_memory(*tensors: Tensor | None) -> bool:
@@ -78,7 +78,7 @@ def shorten_inference(operator: Any, run: Callable[..., Any]) -> None:
     keys = _compat.DispatchKey
     for backend, autograd in ((keys.CPU, keys.AutogradCPU), (keys.CUDA, keys.AutogradCUDA)):
         plain = _compat.DispatchKeySet(backend).add(autograd).raw_repr()
-        kernel = partial(_run_if_plain, _guarded(operator, run), plain, torch.library.get_kernel(operator, autograd))
+        kernel = partial(_run_if_plain, guarded(operator, run), plain, torch.library.get_kernel(operator, autograd))
         LIBRARY.impl(operator, kernel, autograd.name, with_keyset=True)
 
 

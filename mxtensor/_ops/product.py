@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._backends.interface import Epilogue, Kernel, Problem, Product, Repeat
+from mxtensor._backends.interface import Epilogue, Kernel, Problem, Product, Repeat, group_of_each
 from mxtensor._backends.selection import cached_choice, select
 from mxtensor._formats import FORMATS, MXFP8, Format
 from mxtensor._layouts import LAYOUTS, Packed
 from mxtensor._ops import library
+from mxtensor._ops.frozen import define_frozen
 from mxtensor._ops.library import contiguous_rows
 
-SCHEMA = (
-    "product.v2(Tensor a, Tensor? a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
+SIGNATURE = (
+    "(Tensor a, Tensor? a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
     "Tensor? offsets, Tensor? length, int kind, ScalarType out_dtype, Tensor? bias, float alpha, float beta) -> Tensor"
 )
 RELEASED_SCHEMA = (
@@ -113,6 +114,17 @@ def _check_epilogue(e: Epilogue, rows: int, columns: int) -> None:
     padded = (1, 1, *shape)
     if len(shape) > 2 or padded[-2] not in (1, rows) or padded[-1] not in (1, columns):
         raise RuntimeError(f"a bias of shape {shape} does not broadcast to the result, {(rows, columns)}")
+
+
+def static_scale(input_scale: Tensor, rows: int, offsets: Tensor | None) -> Tensor | None:
+    """One global scale for each activation row. Joined weights that disagree use their largest."""
+    if input_scale.numel() == 0:
+        return None
+    library.check_not_freed(input_scale)
+    per_matrix = input_scale.amax(-2)
+    if offsets is None:
+        return per_matrix.expand(rows, 1)
+    return per_matrix[group_of_each(rows, offsets).clamp(max=len(per_matrix) - 1)]
 
 
 def check_offsets_shape(offsets: Tensor, groups: int | None = None) -> None:
@@ -232,7 +244,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def multiply(p: Product) -> Tensor:
-    return product(*arguments_of(p))
+    is_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+    return (frozen_product if is_inference else product)(*arguments_of(p))
 
 
 def _released_product(*arguments: Any) -> Tensor:
@@ -242,7 +255,8 @@ def _released_product(*arguments: Any) -> Tensor:
     return product(*operands, offsets, operands[0].new_empty((length, 0)), kind, out_dtype, bias, alpha, beta)
 
 
-product = library.define(SCHEMA, run, _product_fake)
+product = library.define(f"product.v2{SIGNATURE}", run, _product_fake)
+frozen_product = define_frozen(f"frozen_product{SIGNATURE}", run, _product_fake)
 torch.library.register_autograd(product, _backward, setup_context=_save_for_backward, lib=library.LIBRARY)
 library.shorten_inference(product, run)
 library.LIBRARY.define(RELEASED_SCHEMA, tags=(torch.Tag.pt2_compliant_tag,))

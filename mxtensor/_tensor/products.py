@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor import _compat
-from mxtensor._backends.interface import Epilogue, Product, finish, group_of_each
+from mxtensor._backends.interface import Epilogue, Product, finish
 from mxtensor._backends.selection import Explanation, explain_problem
 from mxtensor._formats import FLOAT_DTYPES, FORMATS
 from mxtensor._layouts import CANONICAL, Packed
@@ -33,7 +33,7 @@ def _describe(
     elif weight._spec.activations and not across:  # Gradients contract across, and are never quantized.
         a_format = FORMATS[weight._spec.activations]
         if weight._input_scale is not None:
-            a_global = _static_scale(weight._input_scale, math.prod(x.shape[:-1]), offsets)
+            a_global = op.static_scale(weight._input_scale, math.prod(x.shape[:-1]), offsets)
     return Product(a, weight._packed, epilogue, offsets, across, a_format, a_global)
 
 
@@ -43,17 +43,6 @@ def _packed_rows(x: BlockScaledTensor) -> Tensor | Packed:
         return x.dequantize(torch.float32).reshape(rows, depth)
     parts = x._arranged(CANONICAL)._parts.map(lambda part: part.reshape(rows, part.shape[-1]))
     return Packed(*parts[:3], x.format, depth)
-
-
-def _static_scale(input_scale: Tensor, rows: int, offsets: Tensor | None) -> Tensor | None:
-    """One global scale for each activation row. Joined weights that disagree use their largest."""
-    if input_scale.numel() == 0:
-        return None
-    check_not_freed(input_scale)
-    per_matrix = input_scale.amax(-2)
-    if offsets is None:
-        return per_matrix.expand(rows, 1)
-    return per_matrix[group_of_each(rows, offsets).clamp(max=len(per_matrix) - 1)]
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -262,7 +251,7 @@ def _run_directly(
     across = axis != contracted
     a_global = None
     if weight._input_scale is not None and spec.activations and not across:
-        a_global = _static_scale(weight._input_scale, math.prod(x.shape[:-1]), offsets)
+        a_global = op.static_scale(weight._input_scale, math.prod(x.shape[:-1]), offsets)
     # As `arguments_of` gives them, without its records.
     kind = _kind_code(spec.format, spec.layout, None if across else spec.activations, across)
     length = None if not across and x.ndim and x.shape[-1] == shape[axis] else data.new_empty((shape[axis], 0))

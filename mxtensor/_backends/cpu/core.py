@@ -15,7 +15,7 @@ from torch import Tensor
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, SCALE_RULES
 from mxtensor._layouts import Packed
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 LIBRARY = "libmxtensor_core.so"
 
 TYPE_CODES: dict[object, int] = {key: code for code, key in enumerate((None, *FLOAT_DTYPES, *FORMATS))}
@@ -49,25 +49,38 @@ class Core:
             raise MemoryError(f"{name} could not allocate its scratch memory; free some memory or pass fewer rows")
 
 
-def _torch_thread_pool() -> ctypes.c_void_p | None:
-    # A lookup through torch's own library finds the OpenMP runtime that it uses, whatever its file name.
+@cache
+def libtorch() -> ctypes.CDLL | None:
     for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        with suppress(OSError, AttributeError):
-            return ctypes.cast(ctypes.CDLL(str(path)).GOMP_parallel, ctypes.c_void_p)
+        with suppress(OSError):
+            return ctypes.CDLL(str(path))
     return None
 
 
+def _torch_thread_pool() -> ctypes.c_void_p | None:
+    # A lookup through torch's own library finds the OpenMP runtime that it uses, whatever its file name.
+    function = getattr(libtorch(), "GOMP_parallel", None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p)
+
+
 @cache
-def load() -> Core | str:
+def find() -> Core | str:
     """The core, or the reason that there is none."""
     # An editable install spreads the package over the source and the build folders.
     paths = [Path(folder) / LIBRARY for folder in import_module(__package__).__path__]
     try:
         return Core(next(filter(Path.exists, paths), paths[0]))
     except OSError as error:
-        reason = f"the C++ core did not load ({error}); reinstall mxtensor with a C++17 compiler on PATH"
-    warnings.warn(f"mxtensor will run slowly on the CPU: {reason}", RuntimeWarning, stacklevel=2)
-    return reason
+        return f"the C++ core did not load ({error}); reinstall mxtensor with a C++17 compiler on PATH"
+
+
+@cache
+def load() -> Core | str:
+    """`find`, with a warning if there is no core."""
+    core = find()
+    if isinstance(core, str):
+        warnings.warn(f"mxtensor will run slowly on the CPU: {core}", RuntimeWarning, stacklevel=2)
+    return core
 
 
 @cache
