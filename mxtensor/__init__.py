@@ -9,6 +9,8 @@ from mxtensor._formats import Element, Format, Scale
 from mxtensor._pickles import _restore as _restore
 from mxtensor._quantization.convert import convert
 from mxtensor._quantization.report import ConvertedWeight, Report
+from mxtensor._runtime.base import attach as _attach  # noqa: F401  Pickled models name it.
+from mxtensor._runtime.compile import compile
 from mxtensor._tensor import BlockScaledTensor, FP8Tensor, MXTensor, NVFP4Tensor, explain, quantize
 from mxtensor._tensor.pickling import _unpickle as _unpickle
 
@@ -30,6 +32,7 @@ __all__ = [
     "NVFP4Tensor",
     "Report",
     "Scale",
+    "compile",
     "convert",
     "explain",
     "load",

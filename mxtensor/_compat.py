@@ -44,6 +44,8 @@ version_of = attrgetter("_version")
 parameters_of = attrgetter("_parameters")
 buffers_of = attrgetter("_buffers")
 children_of = attrgetter("_modules")
+hooks_of = attrgetter("_forward_hooks")
+pre_hooks_of = attrgetter("_forward_pre_hooks")
 
 # These resolve lazy conjugates, negations and zeros. Without them a kernel reads the memory as it is, and is wrong.
 LAZY_VALUES = DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
@@ -153,3 +155,51 @@ def _show_grouped_mm_to_modes() -> None:
     from torch._dynamo.variables.torch import get_overridable_functions
 
     get_overridable_functions().add(grouped_mm)
+
+
+# The attribute in which `Module.compile` leaves what runs in place of a module. Copies and pickles leave it out.
+CALL_SLOT = "_compiled_call_impl"
+
+
+def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's hooks and `forward`, whatever its CALL_SLOT holds."""
+    return module._call_impl(*args, **kwargs)
+
+
+def module_like(module: Any, attributes: dict[str, Any], parameters: Any, buffers: Any, children: Any) -> Any:
+    """Another module of its class, with these contents and no hooks."""
+    other = object.__new__(type(module))
+    vars(other).update(attributes, _parameters=parameters, _buffers=buffers, _modules=children)
+    vars(other).update({"_forward_hooks": {}, "_forward_pre_hooks": {}, CALL_SLOT: None})
+    return other
+
+
+def is_call_intercepted() -> bool:
+    """Whether autocast, a mode, a transform, a tracer or a hook on all modules would act on a module's operators."""
+    return bool(
+        torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch.nn.modules.module._global_forward_hooks
+        or torch.nn.modules.module._global_forward_pre_hooks
+    )
+
+
+def traced_graph(function: Any, inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function)(*inputs)
+
+
+def compile_package(program: Any, path: str, options: dict[str, Any]) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    aoti_compile_and_package(program, package_path=path, inductor_configs=options)
+
+
+def load_package(path: str) -> Any:
+    """A function from a list of tensors, which it empties, to another. The public loader imports the compiler."""
+    return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1).boxed_run

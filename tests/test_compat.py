@@ -1,8 +1,10 @@
 """torch's private names: all are in `_compat`, and each still does what the package needs."""
 
 import ast
+import copy
 import io
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -116,6 +118,24 @@ def test_what_watches_a_call():
             states.append(state())
     torch.vmap(lambda x: states.append(state()) or x)(torch.ones(1))
     assert [each.index(True) if any(each) else None for each in states] == [None, 0, 0, 1, 2, 3]
+
+
+def test_what_stands_in_for_a_module():
+    layer, x = nn.Linear(1, 1), torch.ones(1)
+    layer.register_forward_hook(lambda module, inputs, out: "hooked")
+    layer.register_forward_pre_hook(lambda module, inputs: None)
+    assert len(_compat.hooks_of(layer)) == len(_compat.pre_hooks_of(layer)) == 1
+    vars(layer)[_compat.CALL_SLOT] = lambda x: "replaced"
+    assert (layer(x), _compat.call_module(layer, x), copy.copy(layer)(x)) == ("replaced", "hooked", "hooked")
+    assert _compat.module_like(layer, vars(layer), {"weight": 3 * x[None], "bias": x}, {}, {})(x) == 4
+    assert "aten.neg" in _compat.traced_graph(lambda x: -x, [x]).code
+
+    assert not _compat.is_call_intercepted()
+    hooks = nn.modules.module.register_module_forward_hook, nn.modules.module.register_module_forward_pre_hook
+    contexts = Recording, forward_ad.dual_level, partial(torch.autocast, "cpu"), partial(torch.device, "cpu")
+    for context in (*contexts, *(partial(register, print) for register in hooks)):
+        with context():
+            assert _compat.is_call_intercepted()
 
 
 def test_operators():

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 # A module may import its own layer and those before it.
 LAYERS = [
     "_extras",
+    "_progress",
     "_pickles",
     "_compat",
     "_formats",
@@ -22,6 +23,7 @@ LAYERS = [
     "_ops",
     "_tensor",
     "_model",
+    "_runtime",
     "_quantization",
 ]
 FEATURES = ["_checkpoint", "_evaluation", "training", "integrations", "_cli"]

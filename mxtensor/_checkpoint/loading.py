@@ -14,6 +14,7 @@ from mxtensor._checkpoint.source import Checkpoint, open_checkpoint, summarized
 from mxtensor._model.hosts.transformers import UnknownModel
 from mxtensor._model.naming import ModelMap
 from mxtensor._ops.library import check_float
+from mxtensor._runtime.fuse import fuse
 from mxtensor._tensor import BlockScaledTensor
 
 
@@ -70,6 +71,7 @@ def load_model(
         from mxtensor._checkpoint.pretrained import attach_quantizer  # It imports transformers.
 
         attach_quantizer(model)
+    fuse(model)
     return model.eval() if is_new else model
 
 

@@ -24,6 +24,7 @@ from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import carry_out
 from mxtensor._quantization.plan import Request, checked_method, plan
 from mxtensor._quantization.scales import served_scales, unshared_notes
+from mxtensor._runtime.fuse import fuse
 from mxtensor._tensor import BlockScaledTensor
 
 _quantizers = require("transformers.quantizers", "transformers")
@@ -37,6 +38,8 @@ _PLACEHOLDER = "mxtensor_packed"
 class MXTensorConfig(_configs.QuantizationConfigMixin):  # type: ignore[name-defined]
     """Packs weights as `from_pretrained` reads them. It takes the arguments of `mxtensor.convert` that need no data."""
 
+    head: str | Format | None = None  # Older pickles lack it.
+
     def __init__(
         self,
         format: Formats = "nvfp4",
@@ -44,13 +47,15 @@ class MXTensorConfig(_configs.QuantizationConfigMixin):  # type: ignore[name-def
         include: Filter = None,
         exclude: Filter = None,
         method: str | None = None,
+        head: str | Format | None = None,
     ) -> None:
-        for given in (format, activations):
+        for given in (format, activations, head):
             if given is not None and not isinstance(given, Mapping):
                 Format.named(given)
         self.quant_method = Native.method
         self.format, self.activations, self.method = format, activations, method
         self.include, self.exclude = include, exclude
+        self.head = head
 
     def to_dict(self) -> dict[str, Any]:
         # The weights' files say what each one is, and which version it needs.
@@ -103,7 +108,8 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
 
     def _request(self) -> Request:
         config = self.quantization_config
-        return Request(config.format, config.activations, config.include, config.exclude, checked_method(config.method))
+        method = checked_method(config.method)
+        return Request(config.format, config.activations, config.include, config.exclude, method, config.head)
 
     def update_device_map(self, device_map: Any) -> Any:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -154,6 +160,7 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         for parameter in model.parameters():
             if isinstance(parameter, BlockScaledTensor):
                 parameter.requires_grad_(False)
+        fuse(model)
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:

@@ -28,7 +28,7 @@ from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._extras import require
-from mxtensor._formats import takes_static_scale
+from mxtensor._formats import Format, takes_static_scale
 from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.calibration.text import calibration_batches
 from mxtensor._quantization.choice import Filter, Formats
@@ -53,6 +53,7 @@ def quantize_checkpoint(
     calibration: Calibration | None = None,
     encoding: str | None = None,
     bits_per_weight: float | None = None,
+    head: str | Format | None = None,
     device: Any = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
@@ -69,7 +70,7 @@ def quantize_checkpoint(
         target: The folder to write.
         format: As for `mxtensor.convert`. Without it, a packed source only changes layout.
         to, shard_size: As for `mxtensor.save`.
-        activations, include, exclude, method, bits_per_weight: As for `mxtensor.convert`.
+        activations, include, exclude, method, bits_per_weight, head: As for `mxtensor.convert`.
         calibration: Batches, a text file, "self" for text that the model writes, or a function of the model and
             its tokenizer that gives batches.
         encoding: That of the calibration file, which is otherwise detected.
@@ -81,7 +82,7 @@ def quantize_checkpoint(
     layout = writable_layout(to)
     calibration = from_text(calibration, encoding)
     streams = calibration is None and bits_per_weight is None
-    request = Request(format, activations, include, exclude, checked_method(method, calibration is not None))
+    request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
     checkpoint, folder = open_checkpoint(source), Target.at(target, overwrite)
     _check_request(checkpoint, request, layout, streams)
     carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)

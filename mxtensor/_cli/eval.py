@@ -53,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--json", metavar="FILE", help="also write the results here; - prints them in the table's place"
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the error by layer, as .png, .svg or .pdf")
-    add_shared(parser, "--length", "--seed", "--encoding", "--activations", "--bits-per-weight", "--dtype", "--device")
+    add_shared(parser, "--length", "--seed", "--encoding", "--dtype", "--device")
+    add_shared(parser, "--activations", "--head", "--bits-per-weight")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -121,16 +122,17 @@ def _measure_checkpoint(folder: str, original: Any, baseline: Baseline) -> Resul
 
 def _measure_formats(model: Any, baseline: Baseline, batches: Any, options: argparse.Namespace) -> Iterator[Result]:
     bits = options.bits_per_weight
-    only_checkpoints = options.checkpoint and not (options.method or options.calibration or options.activations or bits)
+    converts = options.method or options.calibration or options.activations or options.head or bits
+    only_checkpoints = options.checkpoint and not converts
     defaults = [format for format in DEFAULT_FORMATS if not only_checkpoints and (bits is None or format != MXFP8)]
     for format, method in dict.fromkeys(product(options.format or defaults, options.method or [None])):
         method = method or ("gptq" if batches else format.default_method)
         data = batches if _needs_data(method, options) else None
         name = f"{format}{f' x {options.activations}' if options.activations else ''} {method}"
+        name += f", {options.head} head" if options.head else ""
         with restoring_weights(model):
-            report = mxtensor.convert(
-                model, format, options.activations, method=method, calibration=data, bits_per_weight=bits
-            )
+            choices = {"method": method, "calibration": data, "bits_per_weight": bits, "head": options.head}
+            report = mxtensor.convert(model, format, options.activations, **choices)
             result = Result(name + (f" in {bits:g} bits" if bits else ""), report.bytes_after, baseline.compare(model))
         for weight, note in report.notes.items():
             print(f"{result.name}: {weight}: {note}", file=sys.stderr)

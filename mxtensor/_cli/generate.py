@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections import Counter
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", type=format_argument, help="the weights' format (default: nvfp4, or as packed)")
     parser.add_argument("--max-new-tokens", type=positive_integer, default=128, metavar="N")
     parser.add_argument("--temperature", type=float, default=0.0, help="sample at this temperature (default: greedy)")
-    add_shared(parser, "--activations", "--seed", "--dtype", "--device")
+    parser.add_argument("--compile", action="store_true", help="decode in compiled steps, kept for later runs")
+    add_shared(parser, "--activations", "--head", "--seed", "--dtype", "--device")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -35,6 +37,8 @@ def run(options: argparse.Namespace) -> None:
     room = _room_to_answer(model, inputs["input_ids"].shape[1], options.max_new_tokens)
     summary = _pack(model, options)
     model.to(device)
+    if options.compile:
+        mxtensor.compile(model)
 
     streamer = _timed_streamer(tokenizer)
     sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
@@ -49,7 +53,7 @@ def _pack(model: torch.nn.Module, options: argparse.Namespace) -> str:
     """Converts a dense model; a packed one runs as its checkpoint says. Returns a line about its weights."""
     packed = [weight for weight in model.parameters() if isinstance(weight, BlockScaledTensor)]
     if not packed:
-        return mxtensor.convert(model, options.format or "nvfp4", options.activations).summary()
+        return mxtensor.convert(model, options.format or "nvfp4", options.activations, head=options.head).summary()
     recipes = " and ".join(dict.fromkeys(Form.of(weight).recipe for weight in packed))
     for asked, field in ((options.format, "format"), (options.activations, "activations")):
         if asked is not None and any(getattr(weight, field) != asked for weight in packed):
@@ -57,6 +61,8 @@ def _pack(model: torch.nn.Module, options: argparse.Namespace) -> str:
                 f"{options.model} is already packed as {recipes}; leave out --{field}, "
                 "or make another checkpoint with mxtensor quantize"
             )
+    if options.head is not None:
+        mxtensor.convert(model, {}, head=options.head)
     return f"{len(packed)} weights loaded as {recipes}: {format_bytes(model_bytes(model))}"
 
 
@@ -102,5 +108,6 @@ def _describe_kernels(model: torch.nn.Module) -> str:
 
 def _describe_speed(times: list[float]) -> str:
     tokens, first = len(times) - 1, times[1] - times[0]
-    rate = (tokens - 1) / (times[-1] - times[1]) if tokens > 1 else 1 / first
-    return f"{tokens} tokens at {rate:.1f} tokens/s, the first after {first:.2f} s"
+    steps = [later - earlier for earlier, later in pairwise(times)]
+    steady = steps[2:] or steps[-1:]  # The first step reads the prompt, and the second may compile.
+    return f"{tokens} tokens at {len(steady) / sum(steady):.1f} tokens/s, the first after {first:.2f} s"

@@ -43,6 +43,7 @@ def positive_integer(text: str) -> int:
 _PATTERNS = {"action": "extend", "nargs": "+", "metavar": "PATTERN"}
 _SHARED: dict[str, dict[str, Any]] = {
     "--activations": {"type": format_argument, "help": "quantize activations too, to this format"},
+    "--head": {"type": format_argument, "metavar": "FORMAT", "help": "pack the output head too; mxint8 costs least"},
     "--include": {**_PATTERNS, "help": "take these layers, instead of the usual ones"},
     "--exclude": {**_PATTERNS, "help": "leave these layers alone"},
     "--bits-per-weight": {

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace a checkpoint that the target already holds")
     add("--dry-run", action="store_true", help="report what would be written, and write nothing")
     add_shared(parser, "--length", "--seed", "--encoding", "--device")
-    add_shared(parser, "--activations", "--include", "--exclude", "--bits-per-weight", "--all", "--json")
+    add_shared(parser, "--activations", "--head", "--include", "--exclude", "--bits-per-weight", "--all", "--json")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> None:
         options.target,
         options.format,
         options.to,
+        head=options.head,
         calibration=_calibration(options),
         device=choose_device(options.device) if options.calibration else None,
         progress=sys.stderr.isatty() and find_spec("tqdm") is not None,

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mxtensor._model.weights import find_weights
+from mxtensor._progress import progress
 from mxtensor._quantization.calibration.observer import quick_products
-from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.running import evaluating, substituted
 
 

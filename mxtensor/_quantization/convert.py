@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from mxtensor._formats import Format
 from mxtensor._model.memory import release_file_pages
 from mxtensor._model.weights import Weight
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.packing import Packer
 from mxtensor._quantization.plan import Job, Plan, Request, checked_method, plan
 from mxtensor._quantization.report import ConvertedWeight, Report, model_bytes
+from mxtensor._runtime.fuse import fuse
 from mxtensor._tensor import with_activations
 
 
@@ -24,6 +26,7 @@ def convert(
     calibration: Iterable[Any] | None = None,
     *,
     bits_per_weight: float | None = None,
+    head: str | Format | None = None,
 ) -> Report:
     """Replaces the model's weights with packed ones, one at a time, and reports on each.
 
@@ -39,12 +42,13 @@ def convert(
         calibration: Batches to run the model on: tensors, or dicts of keyword arguments. They also fix the scales
             of nvfp4, fp8 and fp8_tensor activations.
         bits_per_weight: Promote the most sensitive layers to MXFP8, up to this mean size.
+        head: Pack the output head too, and an embedding that is tied to it, in this format. Its input is left alone.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}; for one tensor use mxtensor.quantize")
     if format is None:
         raise TypeError("convert needs a format, such as 'nvfp4'")
-    request = Request(format, activations, include, exclude, checked_method(method, calibration is not None))
+    request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
     return carry_out(model, plan(model, request), calibration, bits_per_weight)
 
 
@@ -72,6 +76,7 @@ def carry_out(
             )
             raise
     report.bytes_after = model_bytes(model)
+    report.fused = fuse(model)
     return report
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mxtensor._formats import Format
-from mxtensor._model.weights import Weight, find_weights
+from mxtensor._model.weights import Role, Weight, find_weights
 from mxtensor._quantization.choice import Filter, Formats, formats_by_weight, skip_reasons
 from mxtensor._tensor import BlockScaledTensor
 
@@ -21,6 +21,7 @@ class Request(NamedTuple):
     include: Filter = None
     exclude: Filter = None
     method: str | None = None
+    head: str | Format | None = None
 
 
 @dataclass(eq=False)
@@ -62,15 +63,26 @@ def plan(model: nn.Module, request: Request) -> Plan:
     weights = find_weights(model)
     formats = formats_by_weight("format", request.format, weights)
     activations = formats_by_weight("activations", request.activations, weights)
-    reasons = skip_reasons(weights, request.include, request.exclude)
+    heads = [] if request.head is None else _heads(weights)
+    formats |= formats_by_weight("head", request.head, heads)
+    reasons = skip_reasons(weights, request.include, request.exclude) | dict.fromkeys(head.name for head in heads)
+    reasons |= skip_reasons(heads, "*" if heads else None, None)
     planned = Plan([], {})
     for weight in weights:
         name = weight.name
-        if name in formats and name not in reasons:
-            planned.jobs.append(Job(weight, formats[name], activations.get(name), request.method))
+        if name in formats and reasons.get(name) is None:
+            inputs = None if weight in heads else activations.get(name)
+            planned.jobs.append(Job(weight, formats[name], inputs, request.method))
         else:
-            planned.skipped[name] = reasons.get(name, "no pattern gives it a format")
+            planned.skipped[name] = reasons.get(name) or "no pattern gives it a format"
     return planned
+
+
+def _heads(weights: list[Weight]) -> list[Weight]:
+    heads = [weight for weight in weights if any(use.role is Role.HEAD for use in weight.uses)]
+    if not heads:
+        raise ValueError("this model has no output head that is known as one; leave head out, or name it in include")
+    return heads
 
 
 def checked_method(method: str | None, has_data: bool = False) -> str | None:

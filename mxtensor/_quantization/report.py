@@ -71,10 +71,15 @@ class BaseReport:
 class Report(BaseReport):
     """What `mxtensor.convert` did: `converted` weights, the reason for each `skipped` one, and `notes`, by name.
 
-    `bytes_before` and `bytes_after` cover the whole model.
+    `fused` says what each module is that runs as fused operators. `bytes_before` and `bytes_after` cover the whole
+    model.
     """
 
     notes: dict[str, str] = field(default_factory=dict)  # Where calibration data was lacking.
+    fused: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"fused": {}} | state)  # Older pickles lack it.
 
     def summary(self) -> str:
         """The counts and sizes, in one line."""
@@ -83,7 +88,12 @@ class Report(BaseReport):
     def __repr__(self) -> str:
         skipped = [("skipped", "reason"), *self.skipped.items()]
         notes = [("weight", "note"), *self.notes.items()]
-        return format_sections([self._converted_rows("converted", each=False), skipped, notes], self.summary())
+        alike = folded(self.fused, self.fused.get, each=False)
+        fused = [
+            ("fused", "count", "as"),
+            *((label, str(len(names)), str(kind)) for (label, kind), names in alike.items()),
+        ]
+        return format_sections([self._converted_rows("converted", each=False), skipped, fused, notes], self.summary())
 
 
 def model_bytes(model: nn.Module) -> int:

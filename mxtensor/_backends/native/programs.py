@@ -50,9 +50,13 @@ def source_folder() -> Path:
     return here / "sources" if (here / "sources").is_dir() else here.parents[2] / "kernels" / "gpu"
 
 
-def cache_folder() -> Path:
+def cache_root() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("MXTENSOR_CACHE_DIR") or Path(home, "mxtensor"), f"kernels-v{CACHE_VERSION}")
+    return Path(os.environ.get("MXTENSOR_CACHE_DIR") or Path(home, "mxtensor"))
+
+
+def cache_folder() -> Path:
+    return cache_root() / f"kernels-v{CACHE_VERSION}"
 
 
 def _cache_path(program: Program, arch: str, compiler: Compiler) -> Path:

@@ -13,7 +13,7 @@ from mxtensor._layouts import round_up
 from mxtensor._model.families import without_expert_number
 from mxtensor._model.fused import fused_keys
 from mxtensor._model.weights import Role
-from mxtensor._quantization.calibration.progress import progress
+from mxtensor._progress import progress
 from mxtensor._quantization.calibration.running import Call, substituted
 from mxtensor._quantization.plan import Job
 from mxtensor._tensor import quantize

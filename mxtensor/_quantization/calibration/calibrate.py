@@ -11,10 +11,10 @@ from mxtensor._backends.reference import global_scale_for
 from mxtensor._formats import Format, takes_static_scale
 from mxtensor._model.families import without_expert_number
 from mxtensor._model.fused import fused_keys
+from mxtensor._progress import progress
 from mxtensor._quantization.calibration.budget import promote
 from mxtensor._quantization.calibration.gptq import Gptq
 from mxtensor._quantization.calibration.observer import Observer, Sighting
-from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.running import Call, checked_batches, evaluating
 from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, largest_input, token_emphasis
 from mxtensor._quantization.plan import Job

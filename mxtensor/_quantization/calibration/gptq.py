@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._model.families import without_expert_number
-from mxtensor._quantization.calibration.progress import progress
+from mxtensor._progress import progress
 from mxtensor._quantization.calibration.running import Call, substituted
 from mxtensor._quantization.calibration.segment import Segment, run_original
 from mxtensor._quantization.calibration.solver import Grid, solve

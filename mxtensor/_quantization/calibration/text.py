@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor._progress import progress
 from mxtensor._quantization.calibration.observer import quick_products
-from mxtensor._quantization.calibration.progress import progress
 from mxtensor._quantization.calibration.reading import read_documents
 from mxtensor._quantization.calibration.running import evaluating
 

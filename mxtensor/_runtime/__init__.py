@@ -1,0 +1,1 @@
+"""Running a packed model: fused modules, and compiled decoding steps."""
