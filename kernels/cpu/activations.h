@@ -11,14 +11,14 @@ namespace {
 // How a prepared row is held, which decides the kernels that may take it.
 enum class RowForm : Byte {
   exact,  // These three are the encodings of fixed.h.
-  stream_rounded,
-  tile_rounded,
+  rounded_one,
+  rounded_many,
   floats,
   extreme,  // Floats so large or small that partial sums could leave float32's range.
   done,     // Its results are written, and need no second pass.
 };
 
-MX_INLINE bool is_rounded(RowForm form) { return form == RowForm::stream_rounded || form == RowForm::tile_rounded; }
+MX_INLINE bool is_rounded(RowForm form) { return form == RowForm::rounded_one || form == RowForm::rounded_many; }
 
 // The odd cache line keeps the rows of a tile out of each other's cache sets.
 MX_INLINE Index prepared_row_bytes(Index depth) { return round_up(depth, SPAN) * sizeof(float) + 64; }
@@ -46,8 +46,9 @@ struct alignas(VECTOR_BYTES) RoundingError {
 // Stands for whatever is too small to survive being squared.
 constexpr float LEAST_VARIANCE = 0x1p-60f;
 
-static_assert(CHUNK_BYTES<StreamRounded> == CHUNK_BYTES<TileRounded>);
-MX_INLINE Index error_offset(Index depth) { return divide_up(depth, CHUNK) * CHUNK_BYTES<StreamRounded>; }
+MX_INLINE Index error_offset(Index depth) {
+  return divide_up(depth, CHUNK) * max(CHUNK_BYTES<RoundedOne>, CHUNK_BYTES<RoundedMany>);
+}
 
 // A power of two keeps most 16-bit inputs exact. With 15 bits, a block's sum fits in 32.
 MX_INLINE I32 step_exponent(I32 largest) { return max(largest >> 23, splat(32)) - 13; }
@@ -79,7 +80,8 @@ void round_blocks(const float* values, Index depth, float factor, float largest_
   RoundingError* rounding = reinterpret_cast<RoundingError*>(row + error_offset(depth));
   F32* variances = reinterpret_cast<F32*>(rounding + 1);
   F32 total = {};
-  U32 dither = (U32)lane_numbers() * (GOLDEN * 8);
+  U32 dither;
+  for (int lane = 0; lane < LANES; ++lane) dither[lane] = GOLDEN * 8 * lane;
   for (Index column = 0; column < round_up(depth, CHUNK); column += PIECE) {
     F32 elements[SQUARES][LANES];
     MX_UNROLL
@@ -189,8 +191,8 @@ inline RowForm prepare_row(const Product& p, Index row, RowForm wanted, Byte* wo
   const float largest = largest_magnitude(values, padded);
   const bool ordinary = largest == 0 ? global == global : is_ordinary(largest * __builtin_fabsf(global));
   if (ordinary && rounds) {
-    if (wanted == RowForm::stream_rounded) to_rounded<StreamRounded>(p, values, global, largest, prepared);
-    else if constexpr (ROUNDS_FOR_TILES) to_rounded<TileRounded>(p, values, global, largest, prepared);
+    const auto round = wanted == RowForm::rounded_one ? to_rounded<RoundedOne> : to_rounded<RoundedMany>;
+    round(p, values, global, largest, prepared);
     return wanted;
   }
   if (values != floats || global != 1)

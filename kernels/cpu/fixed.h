@@ -42,7 +42,9 @@ MX_INLINE I32 across_block(I32 lanes, const Combine& combine) {
 }
 
 // Two 16-bit integers in each lane: the low bits of elements `first` and `first + 4`.
-MX_INLINE U32 word_pair(const U32 (&integers)[8], int first) { return (integers[first] & 0xFFFF) | integers[first + 4] << 16; }
+MX_INLINE U32 word_pair(const U32 (&integers)[8], int first) {
+  return (integers[first] & 0xFFFF) | integers[first + 4] << 16;
+}
 
 // 15-bit activations in 16-bit words. The vectors hold elements (0, 4), (2, 6), (1, 5) and (3, 7).
 struct Words {
@@ -73,14 +75,14 @@ struct Words {
 };
 
 // Activations in one signed byte, or split over a low and a high one. The vectors hold even and odd
-// elements in turn. Where the instruction wants unsigned weights they are offset. Each odd lane of the
-// steps then holds what cancels that in the sum over it and the lane before. Tiles take only one plane
-// with an offset, and read what a whole block's sum must start from in one more vector.
+// elements in turn. Where the instruction wants unsigned weights they are offset, and a vector after the
+// steps holds what cancels that in the sum of each lane and its neighbour. Tiles take an offset only
+// with one plane, and read what a whole block's sum must start from in one more vector.
 template <int PLANES>
 struct Bytes {
   static constexpr int VECTORS = 2 * PLANES, WEIGHTS = 2, SUMS = PLANES;
   static constexpr int OFFSET = BYTE_WEIGHTS_ARE_UNSIGNED ? 12 : 0;
-  static constexpr int CHUNK_VECTORS = VECTORS + (OFFSET && PLANES == 1 ? 2 : 1);
+  static constexpr int CHUNK_VECTORS = VECTORS + (!OFFSET ? 1 : PLANES == 1 ? 3 : 2);
   static constexpr float WEIGHT_UNIT = 0.5f;
 
   static MX_INLINE void decode(WideU8 codes, WideI32 (&weights)[WEIGHTS]) {
@@ -93,18 +95,17 @@ struct Bytes {
   static MX_INLINE void write(const I32 (&values)[VECTORS], F32 step, Byte* piece) {
     MX_UNROLL
     for (int i = 0; i < VECTORS; ++i) store(piece + i * WIDE_BYTES, values[i]);
-    I32 steps = (I32)step;
+    store(piece + VECTORS * WIDE_BYTES, step);
     if constexpr (OFFSET != 0) {
       I32 sums[SUMS] = {};
       MX_UNROLL
       for (int i = 0; i < VECTORS; ++i) sums[i / WEIGHTS] = add(sums[i / WEIGHTS], splat(OFFSET * 0x01010101), values[i]);
       const auto plus = [](I32 a, I32 b) MX_LAMBDA { return a + b; };
       const I32 excess = finish(sums);
-      steps = lane_numbers() & 1 ? -across_block<16>(excess, plus) : steps;
+      store(piece + (VECTORS + 1) * WIDE_BYTES, -across_block<16>(excess, plus));
       if constexpr (PLANES == 1)
-        store(piece + (VECTORS + 1) * WIDE_BYTES, start_byte_dots(-across_block<WEIGHT_BLOCK>(excess, plus)));
+        store(piece + (VECTORS + 2) * WIDE_BYTES, start_byte_dots(-across_block<WEIGHT_BLOCK>(excess, plus)));
     }
-    store(piece + VECTORS * WIDE_BYTES, steps);
   }
 
   static MX_INLINE void encode(const U32 (&integers)[8], F32 step, Byte* piece) {
@@ -130,9 +131,10 @@ struct Bytes {
   }
 };
 
-// Any activations, to 15 bits. Bytes take fewer instructions to decode, and words fewer to multiply.
-using StreamRounded = std::conditional_t<HAS_BYTE_DOTS, Bytes<2>, Words>;
-using TileRounded = std::conditional_t<HAS_WORD_DOTS, Words, Bytes<2>>;
+// Any activations, to 15 bits, for one row and for several. Bytes take fewer instructions to decode, and words
+// fewer to multiply.
+using RoundedOne = std::conditional_t<HAS_BYTE_DOTS, Bytes<2>, Words>;
+using RoundedMany = std::conditional_t<HAS_WORD_DOTS, Words, Bytes<2>>;
 using Exact = Bytes<1>;  // FP4 activations.
 
 template <class Encoding>

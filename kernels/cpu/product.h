@@ -73,9 +73,8 @@ MX_INLINE void for_each_group(const Batch& batch, const Body& body) {
 
 inline void choose_forms(const Batch& batch) {
   for_each_group(batch, [&](Index, Index begin, Index end) {
-    RowForm form = RowForm::floats;
-    if (may_round(batch.p) && end - begin <= MOST_STREAMED_ROWS) form = RowForm::stream_rounded;
-    else if (may_round(batch.p) && ROUNDS_FOR_TILES) form = RowForm::tile_rounded;
+    const bool rounds = may_round(batch.p) && (ROUNDS_FOR_TILES || end - begin <= MOST_STREAMED_ROWS);
+    const RowForm form = !rounds ? RowForm::floats : end - begin == 1 ? RowForm::rounded_one : RowForm::rounded_many;
     std::memset(batch.forms + begin, static_cast<int>(form), end - begin);
   });
 }
@@ -103,7 +102,7 @@ inline Index segments_for(const Product& p, Index rows) {
 inline void sort_into_segments(Batch& batch, const RowForm* forms) {
   Index sorted = batch.segment_count = 0;
   for_each_group(batch, [&](Index group, Index begin, Index end) {
-    for (RowForm form : {RowForm::exact, RowForm::stream_rounded, RowForm::tile_rounded, RowForm::floats, RowForm::extreme}) {
+    for (RowForm form : {RowForm::exact, RowForm::rounded_one, RowForm::rounded_many, RowForm::floats, RowForm::extreme}) {
       const Index first = sorted;
       for (Index i = begin; i < end; ++i) {
         if (forms[i] != form) continue;
@@ -121,8 +120,7 @@ inline void sort_into_segments(Batch& batch, const RowForm* forms) {
 }
 
 inline bool streams(const Product& p, const Segment& segment) {
-  if (segment.form == RowForm::tile_rounded || segment.form == RowForm::extreme) return false;
-  return !p.across && segment.count <= MOST_STREAMED_ROWS;
+  return !p.across && segment.form != RowForm::extreme && segment.count <= MOST_STREAMED_ROWS;
 }
 
 // Patches begin at multiples of this many columns.
@@ -164,9 +162,10 @@ inline bool sum_patch(const Product& p, const Segment& segment, const Patch& pat
     if constexpr (F::Element::BITS == 4) {
       if (segment.form == RowForm::exact)
         return streamed ? stream_product<F, Exact>(p, patch) : tiled_product<F, FixedPanel<F, Exact>>(p, patch);
-      if (segment.form == RowForm::stream_rounded) return stream_product<F, StreamRounded>(p, patch);
+      if (segment.form == RowForm::rounded_one) return stream_rows<F, RoundedOne, 1>(p, patch, 0);
+      if (segment.form == RowForm::rounded_many && streamed) return stream_product<F, RoundedMany>(p, patch);
       if constexpr (ROUNDS_FOR_TILES)
-        if (segment.form == RowForm::tile_rounded) return tiled_product<F, FixedPanel<F, TileRounded>>(p, patch);
+        if (segment.form == RowForm::rounded_many) return tiled_product<F, FixedPanel<F, RoundedMany>>(p, patch);
     }
     if (p.across) return tiled_product_across<F>(p, patch);
     streamed ? stream_product<F, void>(p, patch) : tiled_product<F, FloatPanel>(p, patch);
@@ -179,10 +178,11 @@ inline void finish_patch(const Product& p, const Patch& patch, const Index* rows
   const bool scaled = p.b.global && !has_globals, biased = p.bias.data && p.beta != 0;
   if (scaled) read_globals(p.b, patch.group, patch.column, patch.columns, globals);
   const float alpha = p.alpha, beta = p.beta;
+  const Index changed = scaled || biased || alpha != 1 ? patch.columns : 0;
   for (Index r = 0; r < patch.row_count; ++r) {
     if (biased && (r == 0 || p.bias.row_stride)) read_row(p.bias, 0, rows[r], patch.column, patch.columns, bias);
     float* sums = patch.sums + r * patch.pitch;
-    for (Index i = 0; i < patch.columns; i += LANES) {
+    for (Index i = 0; i < changed; i += LANES) {
       F32 values = load<F32>(sums + i);
       if (scaled) values *= load<F32>(globals + i);
       values *= alpha;
@@ -207,7 +207,8 @@ inline void run_patch(const Batch& batch, Index index) {
   const Index column = (index - segment.first_patch) * segment.patch_columns;
   const Index columns = min(segment.patch_columns, p.columns - column);
   const Index pitch = round_up(columns, FloatPanel::COLUMNS) + 16;  // The odd cache line spreads a tile's rows over the sets.
-  Byte* memory = static_cast<Byte*>(scratch(Purpose::task, TILED_SCRATCH_BYTES + segment.count * pitch * sizeof(float)));
+  const Index sum_bytes = segment.count * pitch * sizeof(float);
+  Byte* memory = static_cast<Byte*>(scratch(Purpose::task, TILED_SCRATCH_BYTES + sum_bytes));
   const Patch patch = {batch.sorted_prepared + segment.first, segment.count, segment.group, column, columns,
                        reinterpret_cast<float*>(memory + TILED_SCRATCH_BYTES), pitch, memory};
   finish_patch(p, patch, batch.sorted_rows + segment.first, sum_patch(p, segment, patch));

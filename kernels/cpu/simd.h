@@ -50,11 +50,6 @@ struct WidePair {
   WideF32 low, high;
 };
 
-// What the even lanes of some vectors hold, and what the odd ones do.
-struct Dealt {
-  WideI32 even, odd;
-};
-
 template <class T>
 MX_INLINE T load(const void* from) {
   T value;
@@ -79,14 +74,6 @@ MX_INLINE constexpr T max(T a, T b) {
 
 MX_INLINE F32 splat(float value) { return value - F32{}; }
 MX_INLINE I32 splat(std::int32_t value) { return value - I32{}; }
-
-MX_INLINE I32 lane_numbers() {
-  I32 numbers;
-  MX_UNROLL
-  for (int i = 0; i < LANES; ++i) numbers[i] = i;
-  return numbers;
-}
-
 MX_INLINE F32 to_float(I32 values) { return __builtin_convertvector(values, F32); }
 
 // The next `available` bytes of a row, as far as they fit in a vector, and zeros after them.

@@ -114,7 +114,6 @@ MX_INLINE F32 load_repeated(const float* from) {
   return _mm256_permutevar_ps(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)), (__m256i)sources);
 }
 
-// A load duplicates lanes for free. This keeps the compiler from trading two such loads for one and two shuffles.
 MX_INLINE void load_again(const void* from) { asm("" : "+m"(*static_cast<WideU8*>(const_cast<void*>(from)))); }
 
 // For a byte shuffle of the codes of `spread_bytes`, with those of `b` eight bytes after those of `a`.
@@ -131,23 +130,8 @@ MX_INLINE WideF32 signed_lookup(const float (&table)[8], WideU32 codes) {
   return (WideF32)((U32)_mm256_permutevar8x32_ps(load<__m256>(table), (__m256i)codes) ^ codes >> 3 << 31);
 }
 
-MX_INLINE Dealt deal(WideI32 a, WideI32 b) {
-  return {(WideI32)_mm256_blend_ps((__m256)a, _mm256_moveldup_ps((__m256)b), 0xAA),
-          (WideI32)_mm256_blend_ps(_mm256_movehdup_ps((__m256)a), (__m256)b, 0xAA)};
-}
-
-MX_INLINE Dealt load_dealt(const void* a, const void* b) {
-  const WideI32 even = deal(load<WideI32>(a), load<WideI32>(b)).even;
-  load_again(a);
-  load_again(b);
-  return {even, deal(load<WideI32>(a), load<WideI32>(b)).odd};
-}
-
-MX_INLINE Dealt load_dealt(const void* both) {
-  const WideI32 even = (WideI32)_mm256_moveldup_ps(load<__m256>(both));
-  load_again(both);
-  return {even, (WideI32)_mm256_movehdup_ps(load<__m256>(both))};
-}
+MX_INLINE WideI32 alternate(WideI32 a, WideI32 b) { return (WideI32)_mm256_blend_epi32((__m256i)a, (__m256i)b, 0xAA); }
+MX_INLINE WideI32 swap_neighbours(WideI32 v) { return (WideI32)_mm256_shuffle_epi32((__m256i)v, 0xB1); }
 
 template <int COUNT>
 MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
@@ -158,7 +142,7 @@ MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
   return (WideI32)_mm256_shuffle_epi8(bytes, (__m256i)spread_sources<COUNT>());
 }
 
-MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) {
+MX_INLINE Quad sum_alternate_lanes(WideF32 a, WideF32 b) {
   const F32 sums = _mm256_shuffle_ps(a, b, 0x44) + _mm256_shuffle_ps(a, b, 0xEE);
   return _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
 }

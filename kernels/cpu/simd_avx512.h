@@ -38,18 +38,11 @@ MX_INLINE WideU8 load_wide_partial(const Byte* from, Index available) {
   return (WideU8)_mm512_maskz_loadu_epi8(_bzhi_u64(-1, min<Index>(available, WIDE_BYTES)), from);
 }
 
-MX_INLINE Dealt deal(WideI32 a, WideI32 b) {
-  return {(WideI32)_mm512_mask_moveldup_ps((__m512)a, 0xAAAA, (__m512)b),
-          (WideI32)_mm512_mask_movehdup_ps((__m512)b, 0x5555, (__m512)a)};
+MX_INLINE WideI32 alternate(WideI32 a, WideI32 b) {
+  return (WideI32)_mm512_mask_blend_epi32(0xAAAA, (__m512i)a, (__m512i)b);
 }
 
-MX_INLINE Dealt load_dealt(const void* a, const void* b) { return deal(load<WideI32>(a), load<WideI32>(b)); }
-
-MX_INLINE Dealt load_dealt(const void* both) {
-  const WideI32 even = (WideI32)_mm512_moveldup_ps(load<__m512>(both));
-  load_again(both);
-  return {even, (WideI32)_mm512_movehdup_ps(load<__m512>(both))};
-}
+MX_INLINE WideI32 swap_neighbours(WideI32 v) { return (WideI32)_mm512_rol_epi64((__m512i)v, 32); }
 
 template <int COUNT>
 MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
@@ -59,7 +52,7 @@ MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
   return (WideI32)_mm512_shuffle_epi8(bytes, (__m512i)spread_sources<COUNT>());
 }
 
-MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) {
+MX_INLINE Quad sum_alternate_lanes(WideF32 a, WideF32 b) {
   const WideF32 wide = (WideF32)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b) +
                        (WideF32)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b);
   const F32 sums = (F32)_mm512_castsi512_si256((__m512i)wide) + (F32)_mm512_extracti64x4_epi64((__m512i)wide, 1);
@@ -96,7 +89,8 @@ MX_INLINE void transpose(Vector (&rows)[WIDE_LANES]) {
 #ifdef MX_ISA_avx512bw
 
 constexpr const char* ISA_NAME = "avx512bw";
-constexpr bool ROUNDS_FOR_TILES = false;  // A multiply and an add of 16-bit integers do the work of two fused ones of floats.
+// A multiply and an add of 16-bit integers do no more than two fused multiply-adds of floats.
+constexpr bool ROUNDS_FOR_TILES = false;
 
 MX_INLINE void keep_in_register(WideI32& v) { asm("" : "+v"(v)); }
 

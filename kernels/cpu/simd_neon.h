@@ -87,11 +87,11 @@ MX_INLINE F32 load_repeated(const float* from) {
   return F32{from[0], from[1 / REPEAT], from[2 / REPEAT], from[3 / REPEAT]};
 }
 
-MX_INLINE Dealt deal(WideI32 a, WideI32 b) {
-  return {(WideI32)vtrn1q_s32((int32x4_t)a, (int32x4_t)b), (WideI32)vtrn2q_s32((int32x4_t)a, (int32x4_t)b)};
+MX_INLINE WideI32 alternate(WideI32 a, WideI32 b) {
+  return (WideI32)vbslq_s32((uint32x4_t)I32{-1, 0, -1, 0}, (int32x4_t)a, (int32x4_t)b);
 }
-MX_INLINE Dealt load_dealt(const void* a, const void* b) { return deal(load<WideI32>(a), load<WideI32>(b)); }
-MX_INLINE Dealt load_dealt(const void* both) { return load_dealt(both, both); }
+MX_INLINE WideI32 swap_neighbours(WideI32 v) { return (WideI32)vrev64q_s32((int32x4_t)v); }
+MX_INLINE void load_again(const void*) {}
 
 template <int COUNT>
 MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
@@ -101,7 +101,7 @@ MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
   return (WideI32)vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)sources);
 }
 
-MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) {
+MX_INLINE Quad sum_alternate_lanes(WideF32 a, WideF32 b) {
   return (Quad)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b) + (Quad)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b);
 }
 

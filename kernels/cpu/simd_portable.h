@@ -126,10 +126,12 @@ MX_INLINE F32 load_repeated(const float* from) {
   return values;
 }
 
-// {a0, b0, a2, b2, ...} and {a1, b1, a3, b3, ...}.
-MX_INLINE Dealt deal(WideI32 a, WideI32 b) { return {WideI32{a[0], b[0], a[2], b[2]}, WideI32{a[1], b[1], a[3], b[3]}}; }
-MX_INLINE Dealt load_dealt(const void* a, const void* b) { return deal(load<WideI32>(a), load<WideI32>(b)); }
-MX_INLINE Dealt load_dealt(const void* both) { return load_dealt(both, both); }
+// The even lanes of `a` and the odd ones of `b`.
+MX_INLINE WideI32 alternate(WideI32 a, WideI32 b) { return WideI32{a[0], b[1], a[2], b[3]}; }
+MX_INLINE WideI32 swap_neighbours(WideI32 v) { return WideI32{v[1], v[0], v[3], v[2]}; }
+
+// Where an instruction loads an operand for free, this stops the compiler from keeping that one in a register.
+MX_INLINE void load_again(const void*) {}
 
 // COUNT bytes of `a` spread evenly over the even lanes, and as many of `b` over the odd ones.
 template <int COUNT>
@@ -138,7 +140,7 @@ MX_INLINE WideI32 spread_bytes(const Byte* a, const Byte* b) {
 }
 
 // The sums of the even lanes of `a`, of its odd lanes, and the same for `b`.
-MX_INLINE Quad sum_dealt(WideF32 a, WideF32 b) { return Quad{a[0] + a[2], a[1] + a[3], b[0] + b[2], b[1] + b[3]}; }
+MX_INLINE Quad sum_alternate_lanes(WideF32 a, WideF32 b) { return Quad{a[0] + a[2], a[1] + a[3], b[0] + b[2], b[1] + b[3]}; }
 
 MX_INLINE float sum_lanes(F32 v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 MX_INLINE std::int32_t max_lane(I32 v) { return max(max(v[0], v[2]), max(v[1], v[3])); }

@@ -7,7 +7,7 @@
 namespace mx {
 namespace {
 
-// Weight rows that are read at once, from places far apart. One stream leaves a third of the bandwidth unused.
+// Weight rows that are read at once, from places far apart. One stream leaves a quarter of the bandwidth unused.
 constexpr int STREAMS = 4;
 // Far enough ahead to hide memory latency and to cross the page boundaries where hardware stops.
 constexpr Index PREFETCH_BYTES = 512;
@@ -25,46 +25,48 @@ struct Streams {
   const Byte* scale[STREAMS];
 };
 
+// Adds the products of decoded weights with a chunk of a fixed row.
+template <class Encoding>
+MX_INLINE void add_chunk_dots(WideI32 (&dots)[Encoding::SUMS], const WideI32 (&weights)[Encoding::WEIGHTS],
+                              const WideI32* values) {
+  MX_UNROLL
+  for (int i = 0; i < Encoding::VECTORS; ++i) {
+    WideI32& sum = dots[i / Encoding::WEIGHTS];
+    sum = Encoding::add(sum, weights[i % Encoding::WEIGHTS], values[i]);
+    keep_in_register(sum);
+    load_again(values + i);
+  }
+}
+
 // Adds a chunk of each stream times the same chunk of ROWS fixed rows, `offset` bytes into them.
 //
-// Two streams are dealt into the even and the odd lanes, so that a lane sums 16 products before it pays
-// for becoming a float. The check of rounded rows rejects the scales that `usual_scales` gets wrong.
+// Streams go in pairs, one summed in the even lanes and one in the odd, so that a lane has 16 products before it
+// pays for becoming a float. The check of rounded rows rejects the scales that `usual_scales` gets wrong.
 template <class F, class Encoding, int ROWS>
 MX_INLINE void add_chunk(const Byte* const (&rows)[ROWS], Index offset, const Streams& streams, Index chunk,
                          WideF32 (&totals)[ROWS][2]) {
-  constexpr int BLOCKS = CHUNK / F::BLOCK, WEIGHTS = Encoding::WEIGHTS;
-  WideI32 evens[2][WEIGHTS], odds[2][WEIGHTS];
-  WideF32 scales[2];
+  using Scale = typename F::Scale;
+  constexpr int BLOCKS = CHUNK / F::BLOCK;
   MX_UNROLL
-  for (int pair = 0; pair < 2; ++pair) {
-    const int a = 2 * pair, b = a + 1;
-    const Dealt codes = load_dealt(streams.data[a] + chunk * WIDE_BYTES, streams.data[b] + chunk * WIDE_BYTES);
-    Encoding::decode((WideU8)codes.even, evens[pair]);
-    Encoding::decode((WideU8)codes.odd, odds[pair]);
-    const WideI32 scale = spread_bytes<BLOCKS>(streams.scale[a] + chunk * BLOCKS, streams.scale[b] + chunk * BLOCKS);
-    using Scale = typename F::Scale;
-    scales[pair] = std::is_same_v<Encoding, Exact> ? any_scales<Scale>(scale) : usual_scales<Scale>(scale);
-  }
-  MX_UNROLL
-  for (int r = 0; r < ROWS; ++r) {
-    WideI32 dots[2][Encoding::SUMS] = {};
+  for (int s = 0; s < STREAMS; s += 2) {
+    const WideI32 first = load<WideI32>(streams.data[s] + chunk * WIDE_BYTES);
+    const WideI32 second = load<WideI32>(streams.data[s + 1] + chunk * WIDE_BYTES);
+    WideI32 in_place[Encoding::WEIGHTS], swapped[Encoding::WEIGHTS];
+    Encoding::decode((WideU8)alternate(first, second), in_place);
+    Encoding::decode((WideU8)alternate(second, first), swapped);
+    const WideI32 codes = spread_bytes<BLOCKS>(streams.scale[s] + chunk * BLOCKS, streams.scale[s + 1] + chunk * BLOCKS);
+    const WideF32 scales = std::is_same_v<Encoding, Exact> ? any_scales<Scale>(codes) : usual_scales<Scale>(codes);
     MX_UNROLL
-    for (int i = 0; i < Encoding::VECTORS; ++i) {
-      const Dealt values = load_dealt(rows[r] + offset + i * WIDE_BYTES);
-      MX_UNROLL
-      for (int pair = 0; pair < 2; ++pair) {
-        WideI32& sum = dots[pair][i / WEIGHTS];
-        sum = Encoding::add(sum, evens[pair][i % WEIGHTS], values.even);
-        sum = Encoding::add(sum, odds[pair][i % WEIGHTS], values.odd);
-        keep_in_register(sum);
-      }
-    }
-    const auto [step, correction] = load_dealt(rows[r] + offset + Encoding::VECTORS * WIDE_BYTES);
-    MX_UNROLL
-    for (int pair = 0; pair < 2; ++pair) {
-      const WideI32 sum = Encoding::finish(dots[pair]) + (Encoding::OFFSET ? correction : WideI32{});
+    for (int r = 0; r < ROWS; ++r) {
+      const WideI32* values = reinterpret_cast<const WideI32*>(rows[r] + offset);
+      WideI32 dots[Encoding::SUMS] = {};
+      add_chunk_dots<Encoding>(dots, swapped, values);
+      for (WideI32& sum : dots) sum = swap_neighbours(sum);
+      add_chunk_dots<Encoding>(dots, in_place, values);
+      WideI32 sum = Encoding::finish(dots);
+      if constexpr (Encoding::OFFSET != 0) sum += values[Encoding::VECTORS + 1];
       // The step goes first: its product with a tiny scale would underflow.
-      totals[r][pair] = fma(to_float(sum) * (WideF32)step, scales[pair], totals[r][pair]);
+      totals[r][s / 2] = fma(to_float(sum) * (WideF32)values[Encoding::VECTORS], scales, totals[r][s / 2]);
     }
   }
 }
@@ -94,7 +96,7 @@ MX_INLINE void dot_fixed(const Byte* const (&rows)[ROWS], const Streams& streams
     add_chunk<F, Encoding>(rows, whole * CHUNK_BYTES<Encoding>, padded, 0, totals);
   }
   MX_UNROLL
-  for (int r = 0; r < ROWS; ++r) sums[r] = sum_dealt(totals[r][0], totals[r][1]);
+  for (int r = 0; r < ROWS; ++r) sums[r] = sum_alternate_lanes(totals[r][0], totals[r][1]);
 }
 
 // Float rows meet a stream this many elements at a time: whole vectors of 8-bit codes, in runs that have one scale.
@@ -117,6 +119,7 @@ template <class F, int ROWS>
 MX_INLINE void add_stride(const Byte* const (&rows)[ROWS], const Byte* data, const Byte* scale, Index stride,
                           WideF32 (&totals)[ROWS]) {
   constexpr int RUN = min(F::BLOCK, STRIDE<F>), VECTORS = RUN / WIDE_LANES;
+  constexpr bool IS_INT8 = std::is_same_v<typename F::Element, Int8>;
   WideF32 elements[STRIDE<F> / WIDE_LANES];
   MX_UNROLL
   for (int i = 0; i < STRIDE<F> / WIDE_LANES; i += 2) {
@@ -126,14 +129,15 @@ MX_INLINE void add_stride(const Byte* const (&rows)[ROWS], const Byte* data, con
   }
   MX_UNROLL
   for (int run = 0; run < STRIDE<F> / RUN; ++run) {
-    const WideF32 factor = F::block_scale(scale, stride * STRIDE<F> / F::BLOCK + run) - WideF32{};
+    const Index block = stride * STRIDE<F> / F::BLOCK + run;
+    const WideF32 factor = (IS_INT8 ? INT8_STEPS.values[scale[block]] : F::block_scale(scale, block)) - WideF32{};
     MX_UNROLL
     for (int r = 0; r < ROWS; ++r) {
       const WideF32* values = reinterpret_cast<const WideF32*>(rows[r]) + stride * (STRIDE<F> / WIDE_LANES) + run * VECTORS;
       WideF32 dots = elements[run * VECTORS] * values[0];
       MX_UNROLL
       for (int i = 1; i < VECTORS; ++i) dots = fma(elements[run * VECTORS + i], values[i], dots);
-      totals[r] = fma(dots * F::Element::UNIT, factor, totals[r]);
+      totals[r] = fma(IS_INT8 ? dots : dots * F::Element::UNIT, factor, totals[r]);
     }
   }
 }
@@ -152,7 +156,8 @@ MX_INLINE void dot_floats(const Byte* const (&rows)[ROWS], const Streams& stream
       __builtin_prefetch(codes + PREFETCH_BYTES);
       add_stride<F>(rows, codes, streams.scale[s], i, totals[s]);
       if constexpr (F::Element::HIDES_NAN)
-        for (int byte = 0; byte < BYTES; byte += WIDE_BYTES) highest[s] = max(highest[s], load<WideU8>(codes + byte) | 0x80);
+        for (int byte = 0; byte < BYTES; byte += WIDE_BYTES)
+          highest[s] = max(highest[s], load<WideU8>(codes + byte) | 0x80);
     }
   }
   MX_UNROLL
@@ -161,13 +166,15 @@ MX_INLINE void dot_floats(const Byte* const (&rows)[ROWS], const Streams& stream
       // All ones is a NaN, in the lanes that met a NaN code.
       return (WideI32)totals[s][r] | ((WideI32)(highest[s] == 0xFF) != 0);
     };
-    const Dealt low = deal(total(0), total(1)), high = deal(total(2), total(3));
-    sums[r] = sum_dealt((WideF32)low.even + (WideF32)low.odd, (WideF32)high.even + (WideF32)high.odd);
+    const auto pair = [&](WideI32 first, WideI32 second) MX_LAMBDA {
+      return (WideF32)alternate(first, second) + (WideF32)swap_neighbours(alternate(second, first));
+    };
+    sums[r] = sum_alternate_lanes(pair(total(0), total(1)), pair(total(2), total(3)));
   }
   if (depth % STRIDE<F> == 0) return;
   for (int r = 0; r < ROWS; ++r) {
-    const auto rest = [&](int s) { return dot_rest<F>(rows[r], streams.data[s], streams.scale[s], whole * STRIDE<F>, depth); };
-    sums[r] += Quad{rest(0), rest(1), rest(2), rest(3)};
+    for (int s = 0; s < STREAMS; ++s)
+      sums[r][s] += dot_rest<F>(rows[r], streams.data[s], streams.scale[s], whole * STRIDE<F>, depth);
   }
 }
 

@@ -46,7 +46,7 @@ MX_INLINE void multiply(const Byte* const (&rows)[ROWS], Index depth, const Fixe
         for (int v = 0; v < VECTORS; ++v) {
           WideI32& sum = dots[r][v][i / Encoding::WEIGHTS];
           if (octet == 0 && i % Encoding::WEIGHTS == 0)
-            sum = Encoding::OFFSET ? lane(r, Encoding::VECTORS + 1, 0) : WideI32{};
+            sum = Encoding::OFFSET ? lane(r, Encoding::VECTORS + 2, 0) : WideI32{};
           sum = Encoding::add(sum, block.weights[octet][i % Encoding::WEIGHTS][v], values);
           keep_in_register(sum);
         }
@@ -84,7 +84,7 @@ __attribute__((noinline)) void add_tile(const Byte* const* rows, Index count, co
   });
 }
 
-// Fetches a window's weights for columns `begin` to `end`, which may lie past the matrix.
+// Fetches a window's columns `begin` to `end`. Half a line more covers most rows that straddle lines.
 template <class F>
 MX_INLINE void prefetch_weights(const Packed& b, const Window& window, Index begin, Index end) {
   for (Index column = window.column + begin; column < window.column + end; ++column) {
@@ -97,7 +97,8 @@ MX_INLINE void prefetch_weights(const Packed& b, const Window& window, Index beg
 
 // Runs the patch's rows over the panel of `window`, while the weights of `next` arrive.
 template <class F, class Panel>
-MX_INLINE void add_panel(const Product& p, const Patch& patch, const Window& window, const Panel& panel, const Window& next) {
+MX_INLINE void add_panel(const Product& p, const Patch& patch, const Window& window, const Panel& panel,
+                         const Window& next) {
   // Tiles of even height: a last tile of one or two rows could not keep the multipliers busy.
   const Index tiles = divide_up(patch.row_count, TILE_ROWS);
   const Index height = patch.row_count / tiles, taller = patch.row_count % tiles;

@@ -21,6 +21,13 @@ MX_INLINE WidePair decode_wide(const Byte* from) {
   }
 }
 
+// Int8's unit times each E8M0 scale. The other elements' units are above one, and would overflow.
+constexpr ScaleTable INT8_STEPS = [] {
+  ScaleTable table = E8M0Scale::TABLE;
+  for (int code = 0; code < E8M0Scale::NAN_CODE; ++code) table.values[code] *= Int8::UNIT;
+  return table;
+}();
+
 // The scales that one code in each lane stands for. It is right for positive normal numbers and for E4M3's
 // subnormal ones. E8M0's smallest comes out as zero.
 template <class Scale>

@@ -75,7 +75,7 @@ def assert_each_row(out, expected):
 
 @pytest.mark.parametrize("make", HARD)
 def test_the_bound_holds_for_each_row(core, format, make):
-    for rows, size in ((3, 1), (40, 1), (6, 1e-12), (6, 1e12)):  # Streamed and tiled.
+    for rows, size in ((1, 1), (3, 1), (40, 1), (6, 1e-12), (6, 1e12)):  # In bytes, streamed and tiled.
         x, w = make(rows)
         x, q = (x * size).bfloat16(), mx.quantize(w * size, format)
         with core.active():
@@ -100,7 +100,7 @@ def test_failed_rows_are_redone_with_their_own_expert(core, format):
     assert_each_row(out, torch.cat([a @ w.t() for a, w in zip(exact(x).split([3, 19, 2]), exact(q), strict=True)]))
 
 
-@pytest.mark.parametrize("rows", [8, 24])
+@pytest.mark.parametrize("rows", [1, 8, 24])
 def test_ordinary_rows_keep_the_integer_path(core, format, rows):
     """Float sums nearly always narrow to the nearest float16. Rounded rows miss it in a good share of their results."""
     x, w = torch.randn(rows, DEPTH), torch.randn(512, DEPTH)

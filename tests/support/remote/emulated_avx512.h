@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <simde/x86/avx512/setzero.h>  // First, since insert.h forgets it.
+#include <simde/x86/avx512/blend.h>
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cast.h>
 #include <simde/x86/avx512/cvt.h>
@@ -12,6 +13,7 @@
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/insert.h>
 #include <simde/x86/avx512/permutexvar.h>
+#include <simde/x86/avx512/rol.h>
 #include <simde/x86/avx512/set1.h>
 #include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/unpackhi.h>
@@ -37,13 +39,6 @@ inline simde__m512i widen_halves(__m256i halves) {
                      (__m256i)_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
 }
 
-template <int PARITY>
-simde__m512 duplicate_lanes(simde__m512 kept, unsigned mask, simde__m512 source) {
-  for (int i = 0; i < 16; ++i)
-    if (mask >> i & 1) kept[i] = source[i / 2 * 2 + PARITY];
-  return kept;
-}
-
 inline simde__m512i load_masked_bytes(std::uint64_t mask, const void* from) {
   simde__m512i bytes = {};
   for (int i = 0; i < 64; ++i)
@@ -55,6 +50,8 @@ inline simde__m512i load_masked_bytes(std::uint64_t mask, const void* from) {
 #define __m512i simde__m512i
 #undef _mm512_extracti64x4_epi64
 #undef _mm512_inserti64x4
+#undef _mm512_mask_blend_epi32
+#undef _mm512_rol_epi64
 #undef _mm512_shuffle_i32x4
 #define _mm256_dpbusd_epi32 out_of_line<simde_mm256_dpbusd_epi32>
 #define _mm512_broadcast_i32x4 out_of_line<simde_mm512_broadcast_i32x4>
@@ -68,14 +65,12 @@ inline simde__m512i load_masked_bytes(std::uint64_t mask, const void* from) {
 #define _mm512_extracti64x4_epi64 simde_mm512_extracti64x4_epi64
 #define _mm512_fmadd_ps out_of_line<simde_mm512_fmadd_ps>
 #define _mm512_inserti64x4 simde_mm512_inserti64x4
-#define _mm512_mask_movehdup_ps out_of_line<duplicate_lanes<1>>
-#define _mm512_mask_moveldup_ps out_of_line<duplicate_lanes<0>>
+#define _mm512_mask_blend_epi32 out_of_line<simde_mm512_mask_blend_epi32>
 #define _mm512_mask_set1_epi32 out_of_line<simde_mm512_mask_set1_epi32>
 #define _mm512_mask_set1_epi64 out_of_line<simde_mm512_mask_set1_epi64>
 #define _mm512_maskz_loadu_epi8 out_of_line<load_masked_bytes>
-#define _mm512_movehdup_ps(source) _mm512_mask_movehdup_ps(simde__m512{}, 0xFFFF, source)
-#define _mm512_moveldup_ps(source) _mm512_mask_moveldup_ps(simde__m512{}, 0xFFFF, source)
 #define _mm512_permutexvar_ps out_of_line<simde_mm512_permutexvar_ps>
+#define _mm512_rol_epi64 simde_mm512_rol_epi64
 #define _mm512_set1_epi32 out_of_line<simde_mm512_set1_epi32>
 #define _mm512_set1_epi64 out_of_line<simde_mm512_set1_epi64>
 #define _mm512_shuffle_epi8 out_of_line<simde_mm512_shuffle_epi8>
