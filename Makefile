@@ -12,6 +12,7 @@ PYTHON := $(VENV)/bin/python
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 DEMO_SETUP := $(VENV)/demo-ready
 DEV_SETUP := $(VENV)/dev-ready
+ALL_SETUP := $(VENV)/all-ready
 endif
 
 demo: $(DEMO_SETUP) core
@@ -22,7 +23,7 @@ test: $(DEV_SETUP) core
 	$(PYTHON) -m pytest -q $(shell $(PYTHON) -c "import xdist; print('-n auto --maxprocesses 8')" 2>/dev/null) $(TESTS)
 
 test-all: TESTS += -m ""
-test-all: test
+test-all: $(ALL_SETUP) test
 
 lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
@@ -50,4 +51,12 @@ $(VENV)/demo-ready: pyproject.toml
 
 $(VENV)/dev-ready: $(VENV)/demo-ready
 	$(PYTHON) -m pip install -q -e ".[dev]" --config-settings=wheel.cmake=false
+	touch $@
+
+# timm brings torchvision. One that was built for another torch fails to import, and takes transformers with it.
+$(VENV)/all-ready: $(VENV)/dev-ready
+	$(PYTHON) -m pip install -q -e ".[test-all]" "$(TORCH)" --config-settings=wheel.cmake=false
+	$(PYTHON) -c "import torchvision" 2>/dev/null || { \
+		echo "torchvision does not work with this torch, so the tests of timm will be skipped"; \
+		$(PYTHON) -m pip uninstall -q -y timm torchvision; }
 	touch $@

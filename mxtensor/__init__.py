@@ -1,11 +1,13 @@
 """Block-scaled tensors for PyTorch: MXFP8, MXFP6, MXFP4, MXINT8, NVFP4 and FP8."""
 
 import typing as _typing
+from contextlib import suppress as _suppress
 from importlib import import_module as _import_module
 
 from mxtensor import _pickles
 from mxtensor._backends.selection import Explanation, use_backends
 from mxtensor._formats import Element, Format, Scale
+from mxtensor._model import connection as _connection
 from mxtensor._pickles import _restore as _restore
 from mxtensor._quantization.convert import convert
 from mxtensor._quantization.report import ConvertedWeight, Report
@@ -44,6 +46,14 @@ __all__ = [
 ]
 
 _pickles.publish(__name__, globals())
+
+
+def _integrate(library: str) -> None:
+    with _suppress(ImportError):  # The models of a release that is too old for it can still be converted.
+        _import_module(f"mxtensor.integrations.{library}")
+
+
+_connection.LISTENERS.append(_integrate)
 
 
 def __getattr__(name: str) -> object:

@@ -8,9 +8,11 @@ from typing import Any
 
 from mxtensor._checkpoint.entries import Entry, Form, natural_order
 from mxtensor._checkpoint.experts import split_experts
-from mxtensor._checkpoint.files.folders import CONFIG, INDEX, WEIGHTS
+from mxtensor._checkpoint.files.folders import CONFIG, USUAL_NAMES
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
-from mxtensor._checkpoint.servers import listed_modules, server_notes
+from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native
+from mxtensor._checkpoint.servers import MARK, listed_modules, server_notes
+from mxtensor._model.connection import connect
 from mxtensor._model.naming import ModelMap
 
 DEFAULT_SHARD_SIZE = "2GB"
@@ -53,7 +55,7 @@ class Output:
 
     def file_names(self) -> list[str]:
         """In the order that they appear in the target, which looks like a model only once the last has."""
-        return sorted([*self.copies, *self.shards, *self.documents], key=lambda n: (n == CONFIG, n in (WEIGHTS, INDEX)))
+        return sorted([*self.copies, *self.shards, *self.documents], key=lambda n: (n == CONFIG, n in USUAL_NAMES))
 
 
 def plan_output(
@@ -71,10 +73,13 @@ def plan_output(
         if entry.form.format:
             layout.check(name, entry.form)
         output.entries[name] = entry
-    _plan_shards(output, limit)
+    _plan_shards(output, limit, names.host.weights_stem)
     config, modules = dict(config), listed_modules(output.entries, output.origins, names)
     if modules.packed:
         config["quantization_config"] = layout.describe(modules)
+        if not isinstance(layout, Native):
+            config["quantization_config"][MARK] = FIRST_VERSION
+        connect(names.model)  # So that `from_pretrained` reads the result rightly in this process.
         output.documents |= layout.extra_files(modules)
         output.notes += layout.remarks(modules) + server_notes(layout, output.entries, output.origins, names, modules)
     if config:
@@ -91,7 +96,7 @@ def _check_axes(entries: Mapping[str, Entry], names: ModelMap, layout: Layout) -
             raise ValueError(f"{layout.name} blocks weights along their inputs, but not so {name}; {OWN_LAYOUT}")
 
 
-def _plan_shards(output: Output, limit: int) -> None:
+def _plan_shards(output: Output, limit: int, stem: str) -> None:
     shards: list[list[str]] = [[]]
     filled = 0
     for name in output.entries:
@@ -101,8 +106,8 @@ def _plan_shards(output: Output, limit: int) -> None:
             filled = 0
         shards[-1].append(name)
         filled += size
-    files = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
-    output.shards = dict(zip(files if len(shards) > 1 else [WEIGHTS], shards, strict=True))
+    files = [f"{stem}-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    output.shards = dict(zip(files if len(shards) > 1 else [f"{stem}.safetensors"], shards, strict=True))
     shard_of: dict[str, str] = {}
     for file, members in output.shards.items():
         for stored in (stored for name in members for stored in output.stored_forms(name)):
@@ -110,7 +115,7 @@ def _plan_shards(output: Output, limit: int) -> None:
                 raise ValueError(f"two tensors would be stored as {stored}; rename one, or {OWN_LAYOUT}")
             shard_of[stored] = file
     if len(shards) > 1:
-        output.documents[INDEX] = {
+        output.documents[f"{stem}.safetensors.index.json"] = {
             "metadata": {"total_size": sum(map(output.size, output.entries))},
             "weight_map": shard_of,
         }

@@ -2,69 +2,38 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from mxtensor._checkpoint.entries import Form
-from mxtensor._checkpoint.files.containers import read_weights
-from mxtensor._checkpoint.fitting import Loader, fitted, loaders
-from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native, check_version
-from mxtensor._checkpoint.source import assemble, summarized
-from mxtensor._checkpoint.streaming import Quantization
+from mxtensor._checkpoint import bridge
+from mxtensor._checkpoint.fitting import Loader, fitted
+from mxtensor._checkpoint.placement import check_not_on_disk, wanted_dtypes
+from mxtensor._checkpoint.schemes.native import Native
 from mxtensor._extras import require
-from mxtensor._formats import Format
 from mxtensor._model.naming import ModelMap
+from mxtensor._model.offload import Offload
 from mxtensor._quantization.calibration.running import substituted
-from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import carry_out
-from mxtensor._quantization.plan import Request, checked_method, plan
-from mxtensor._quantization.scales import served_scales, unshared_notes
+from mxtensor._quantization.plan import plan
 from mxtensor._runtime.fuse import fuse
 from mxtensor._tensor import BlockScaledTensor
 
-_quantizers = require("transformers.quantizers", "transformers")
 _loading = require("transformers.core_model_loading", "transformers")
+_quantizers = require("transformers.quantizers", "transformers")
 _configs = require("transformers.utils.quantization_config", "transformers")
+_modeling = require("transformers.modeling_utils", "transformers")
 
 _PLACEHOLDER = "mxtensor_packed"
 
 
 @_quantizers.register_quantization_config(Native.method)
-class MXTensorConfig(_configs.QuantizationConfigMixin):  # type: ignore[name-defined]
+class MXTensorConfig(bridge.Choices, _configs.QuantizationConfigMixin):  # type: ignore[name-defined]
     """Packs weights as `from_pretrained` reads them. It takes the arguments of `mxtensor.convert` that need no data."""
-
-    head: str | Format | None = None  # Older pickles lack it.
-
-    def __init__(
-        self,
-        format: Formats = "nvfp4",
-        activations: Formats | None = None,
-        include: Filter = None,
-        exclude: Filter = None,
-        method: str | None = None,
-        head: str | Format | None = None,
-    ) -> None:
-        for given in (format, activations, head):
-            if given is not None and not isinstance(given, Mapping):
-                Format.named(given)
-        self.quant_method = Native.method
-        self.format, self.activations, self.method = format, activations, method
-        self.include, self.exclude = include, exclude
-        self.head = head
-
-    def to_dict(self) -> dict[str, Any]:
-        # The weights' files say what each one is, and which version it needs.
-        return {"quant_method": self.quant_method, "version": FIRST_VERSION}
-
-    @classmethod
-    def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
-        check_version(config_dict.get("version", FIRST_VERSION), "this checkpoint")
-        return (cls(), unused) if return_unused_kwargs else cls()
 
 
 class _Divert(_loading.WeightRenaming):  # type: ignore[name-defined]
@@ -102,36 +71,31 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
     is_trainable = True  # Through adapters; the packed weights are frozen.
     is_compileable = True
 
-    def __init__(self, quantization_config: MXTensorConfig, **options: Any) -> None:
-        super().__init__(quantization_config, **options)
-        self._loaders: dict[str, Loader] | None = None
+    # These hold something only while a model loads, or is saved.
+    _loaders: dict[str, Loader] | None = None
+    _wanted: Mapping[str, Tensor] = {}
+    _notes: Sequence[str] = ()
+    _to_save: Mapping[str, Tensor] | None = None
 
-    def _request(self) -> Request:
-        config = self.quantization_config
-        method = checked_method(config.method)
-        return Request(config.format, config.activations, config.include, config.exclude, method, config.head)
-
-    def update_device_map(self, device_map: Any) -> Any:
-        if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError("packed weights cannot be offloaded to disk; map them to the CPU")
-        return device_map
+    def validate_environment(self, *args: Any, device_map: Any = None, **unused: Any) -> None:
+        check_not_on_disk(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **unused: Any) -> None:
         if not checkpoint_files:  # The caller passed a state_dict.
             return
-        files = [Path(file) for file in checkpoint_files]
-        checkpoint = assemble(files[0].parent, None, {file: read_weights(file) for file in files}, {}, {})
-        entries = checkpoint.entries
+        source = bridge.open_files(checkpoint_files, self.quantization_config)
         with _tied(model):
             names = ModelMap(model)
-            if not self.pre_quantized:
-                entries = Quantization(entries, names, self._request(), Native()).entries
-        self._loaders = {
-            name: loader
-            for name, loader in loaders(entries, names, checkpoint.notes).items()
-            if any(entry.form.format for entry in loader.entries)
-        }
+            request = None if self.pre_quantized else self.quantization_config._request()
+            self._loaders = bridge.our_loaders(source, names, request)
+        dtypes = wanted_dtypes(names, None)
+        self._wanted = {name: torch.empty(t.shape, dtype=dtypes[name], device="meta") for name, t in _tensors(names)}
+        self._notes = source.notes
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _PLACEHOLDER}
+
+    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
+        """Nothing reads a placeholder's values, so they need no cast."""
+        return None if isinstance(converter, _Fetch) else super().get_new_dtype(converter, param, dtype)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         loader = (self._loaders or {}).get(param_name)
@@ -144,48 +108,62 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
             return weight_conversions
         placeholders: dict[str, str] = {}
         for number, loader in enumerate(by_name.values()):
-            *others, last = (name for entry in loader.entries for name in entry.stored)
+            # transformers takes back the renaming of one of the model's own names, unless it leads to another.
+            stored = (name for entry in loader.entries for name in entry.stored)
+            *others, last = sorted(stored, key=self._wanted.__contains__)
             placeholders |= dict.fromkeys(others, _PLACEHOLDER) | {last: f"{_PLACEHOLDER}_{number}"}
 
         def read(name: str, device: Any) -> dict[str, Tensor]:
-            made = {n: (tensor, model.get_parameter_or_buffer(n)) for n, tensor in by_name[name].read().items()}
-            return {n: fitted(n, tensor, wanted, wanted.dtype, device) for n, (tensor, wanted) in made.items()}
+            made = by_name[name].read()
+            return {n: fitted(n, tensor, self._wanted[n], self._wanted[n].dtype, device) for n, tensor in made.items()}
 
         return [_Divert(placeholders), _Fetch(list(by_name).__getitem__, read), *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
         if self._loaders is None and not self.pre_quantized:
-            carry_out(model, plan(model, self._request()))
-        self._loaders = None
-        for parameter in model.parameters():
+            carry_out(model, plan(model, self.quantization_config._request()))
+        for name, parameter in model.named_parameters():
             if isinstance(parameter, BlockScaledTensor):
                 parameter.requires_grad_(False)
+            elif name in self._wanted and parameter.dtype != self._wanted[name].dtype:
+                # transformers 5.17 leaves a tensor of a quantized checkpoint in its stored dtype, if it renames it.
+                parameter.data = parameter.data.to(self._wanted[name].dtype)
+        bridge.warn_of(list(self._notes))
+        self._notes = ()
+        self._loaders = None
+        self._wanted = {}
         fuse(model)
         return model
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
-        for weight in ModelMap(model).weights.values():
-            if isinstance(weight.tensor, BlockScaledTensor):
-                weight.replace(weight.tensor.dequantize(dtype))
-        return model
+        return bridge.dequantize_weights(model, dtype)
 
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        layout, tensors = Native(), dict(ModelMap(model).stored_tensors())
-        stored: dict[str, Tensor] = {}
-        for name, tensor in tensors.items():
-            stored |= dict(layout.encode(name, tensor)) if isinstance(tensor, BlockScaledTensor) else {name: tensor}
-        scales = {name: served_scales(q) for name, q in tensors.items() if isinstance(q, BlockScaledTensor)}
-        for note in summarized(unshared_notes(scales)):
-            warnings.warn(note, stacklevel=3)
-        model._weight_conversions = []  # The names are those of a checkpoint already.
-        return stored, layout.metadata({name: Form.of(tensor) for name, tensor in tensors.items()})
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Mapping[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
+            return self._to_save, {}
+        with Offload(model).fetched():
+            names = ModelMap(model)
+        if self._to_save is not None:
+            names.tensors = {name: _own(names, name, tensor) for name, tensor in self._to_save.items()}
+        return bridge.encoded(dict(names.stored_tensors()))
 
 
 # Pickles know both classes by their public module.
 MXTensorConfig.__module__ = _Quantizer.__module__ = "mxtensor.integrations.transformers"
+
+
+def _tensors(names: ModelMap) -> list[tuple[str, Tensor]]:
+    return [(name, tensor) for name, tensor in names.tensors.items() if isinstance(tensor, Tensor)]
+
+
+def _own(names: ModelMap, name: str, tensor: Tensor) -> Tensor:
+    """The model's parameter in place of an alias of it, as in a `state_dict`. Only the parameter shows a tie."""
+    own = names.tensors.get(name, tensor)
+    is_alias = (own.data_ptr(), own.shape, own.stride()) == (tensor.data_ptr(), tensor.shape, tensor.stride())
+    return own if is_alias or tensor.is_meta else tensor
 
 
 def _tied(model: Any) -> Any:
@@ -196,6 +174,39 @@ def _tied(model: Any) -> Any:
 
 
 def attach_quantizer(model: Any) -> None:
-    """Makes `save_pretrained` work on a model that was packed some other way."""
+    """Gives a model that `mxtensor.load` filled what `from_pretrained` would have, such as `dequantize`."""
     model.config.quantization_config = MXTensorConfig()
     model.hf_quantizer = _Quantizer(model.config.quantization_config)
+
+
+@bridge.around(_modeling.PreTrainedModel, "save_pretrained")
+def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lends a packed model the quantizer. `convert` leaves none on it, since other models may share its config."""
+    given = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("state_dict")
+    own = getattr(model, "hf_quantizer", None)
+    tensors = (model.state_dict() if given is None else given).values()
+    if not isinstance(own, _Quantizer) and (own is not None or not bridge.any_packed(tensors)):
+        return original(model, *args, **kwargs)
+    quantizer = _Quantizer(MXTensorConfig())
+    quantizer._to_save = given
+    with (
+        # The quantizer gives the names of a checkpoint already, so no conversion is left to undo.
+        bridge.with_attributes(model, hf_quantizer=quantizer, _weight_conversions=[]),
+        bridge.with_attributes(model.config, quantization_config=quantizer.quantization_config),
+    ):
+        return original(model, *args, **kwargs)
+
+
+@bridge.around(_modeling, "get_hf_quantizer")
+def _get_quantizer(original: Callable[..., Any], config: Any, quantization_config: Any, *args: Any, **more: Any) -> Any:
+    """Takes over our own exports in other tools' layouts, unless the caller says how to load them."""
+    settings = getattr(config, "quantization_config", None)
+    if quantization_config is not None or not bridge.is_marked(settings):
+        return original(config, quantization_config, *args, **more)
+    config.quantization_config = MXTensorConfig().to_dict()
+    quantizer, *others = original(config, None, *args, **more)
+    quantizer.quantization_config = MXTensorConfig.from_dict(settings)  # type: ignore[arg-type]
+    return quantizer, *others
+
+
+bridge.around(_modeling.PreTrainedModel, "get_memory_footprint")(bridge.packed_footprint)

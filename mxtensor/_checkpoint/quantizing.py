@@ -24,6 +24,7 @@ from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_outpu
 from mxtensor._checkpoint.report import CheckpointReport
 from mxtensor._checkpoint.schemes import writable_layout
 from mxtensor._checkpoint.schemes.base import Layout
+from mxtensor._checkpoint.servers import own_layout_notes
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
@@ -125,7 +126,7 @@ def _check_source(checkpoint: Checkpoint, names: ModelMap) -> None:
     model: Any = names.model
     if names.host.library:
         check_whole(checkpoint, names)
-        if model.can_generate():
+        if names.host.library == "transformers" and model.can_generate():
             checkpoint.generation_config()
     elif (note := missing_layers(checkpoint)) is not None:
         checkpoint.notes.append(note)
@@ -187,7 +188,7 @@ def _report(
         layout=output.layout.name,
         dry_run=dry_run,
         files=output.file_names(),
-        notes=checkpoint.notes + output.notes,
+        notes=checkpoint.notes + own_layout_notes(output.layout, work.names) + output.notes,
     )
 
 

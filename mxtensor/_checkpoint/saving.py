@@ -13,6 +13,7 @@ from mxtensor._checkpoint.schemes import writable_layout
 from mxtensor._checkpoint.source import summarized
 from mxtensor._checkpoint.writing import Run, check_loadable, write_output
 from mxtensor._model.naming import ModelMap
+from mxtensor._model.offload import Offload
 from mxtensor._tensor import BlockScaledTensor
 
 
@@ -39,7 +40,8 @@ def save(
     layout = writable_layout(to)
     target = Target.at(folder, overwrite, keeps_side_files=True)
     target.check_free()
-    names = ModelMap(model)
+    with Offload(model).fetched():
+        names = ModelMap(model)
     documents = names.host.documents()
     output = plan_output(_entries(names), names, layout, documents.pop(CONFIG, {}), shard_size)
     output.documents |= documents

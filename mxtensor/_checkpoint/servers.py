@@ -8,8 +8,14 @@ from torch import nn
 
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.schemes.base import Layout, Modules, Recipe
+from mxtensor._formats import MXFP4, MXFP8
 from mxtensor._model.fused import fused_sets
 from mxtensor._model.naming import ModelMap
+
+# An export in another tool's layout has this key in its `quantization_config`, and `from_pretrained` then uses our
+# reader. A tool that writes the model again writes its own settings, and so drops it.
+MARK = "mxtensor_version"
+REMEDY = "use mxtensor.load, or import mxtensor.integrations.transformers first"
 
 
 class Server(NamedTuple):
@@ -68,7 +74,33 @@ def server_notes(
             split = (name for name, origin in origins.items() if name != origin and names.is_foreign(name))
             if example := next(chain(modules.unusual, split), None):
                 notes.append(
-                    f"{server.name}' own loader cannot read packed layers such as {example}; "
-                    "load them with mxtensor.load"
+                    f"without mxtensor, {server.name}' own loader cannot read packed layers such as {example}; {REMEDY}"
                 )
+            elif fault := _fault_with_experts(entries, names, modules):
+                notes.append(f"without mxtensor, {server.name} {fault}; {REMEDY}")
+    # It does not know the layout. It refuses weights of half the width, but takes 8-bit codes for the values.
+    if (layout.name, names.host.library) == ("modelopt", "transformers") and {r.format for r in modules.packed} == {
+        MXFP8
+    }:
+        notes.append(f"without mxtensor, transformers loads this layout's weights but not their scales; {REMEDY}")
     return notes
+
+
+def _fault_with_experts(entries: Mapping[str, Entry], names: ModelMap, modules: Modules) -> str | None:
+    """transformers decodes stacked experts by code of its own, which assumes the first scheme in config.json."""
+    forms = [entry.form for name, entry in entries.items() if (place := names.place(name)) and place.slab]
+    recipes = {Recipe(form.format, form.activations) for form in forms if form.format}
+    first = next(iter(modules.packed))
+    if any(recipe.format.has_global_scale for recipe in recipes):
+        return "drops the global scales of these experts, and gives wrong results with no error"
+    if recipes - {Recipe(MXFP4, None)} or recipes - {first}:
+        return "misreads or refuses these experts: it reads only MXFP4 ones with dense activations, in the first scheme"
+    if first.format.element.bits == 4 and not all(form.format for form in forms):
+        return "refuses dense experts beside 4-bit layers"
+    return None
+
+
+def own_layout_notes(layout: Layout, names: ModelMap) -> list[str]:
+    if (layout.name, names.host.library) != ("mxtensor", "transformers"):
+        return []
+    return [f"without mxtensor, transformers only warns, and leaves the packed layers random; {REMEDY}"]

@@ -18,6 +18,7 @@ from mxtensor._checkpoint.schemes import detect_layout, fp8
 from mxtensor._checkpoint.schemes.base import Layout, Stored
 from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES
+from mxtensor._model.hosts.diffusers import diffusers_skeleton, is_diffusers_config
 from mxtensor._model.hosts.plain import guess_skeleton
 from mxtensor._model.hosts.transformers import GENERATION_CONFIG, UnknownModel, skeleton_of
 from mxtensor._model.limits import MAX_CONFIG_BYTES, check_config
@@ -50,7 +51,9 @@ class Checkpoint:
         return any(entry.form.format for entry in self.entries.values())
 
     def skeleton(self, dtype: torch.dtype | None = None) -> nn.Module:
-        """Its transformers model, on the meta device."""
+        """Its transformers or diffusers model, on the meta device."""
+        if is_diffusers_config(self.config):
+            return diffusers_skeleton(self.config, self.path, dtype or self.dtype, len(self.entries))
         return skeleton_of(self.config, self.path, dtype or self.dtype, len(self.entries))
 
     def skeleton_or_guess(self) -> nn.Module:
@@ -141,6 +144,8 @@ def _model_dtype(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> tor
     if declared := DTYPES_BY_NAME.get(str(config.get("dtype") or config.get("torch_dtype"))):
         return declared
     forms = [entry.form for name, entry in entries.items() if not name.endswith(("scale", "scale_2", "scale_inv"))]
+    if is_diffusers_config(config):  # What such a model keeps in float32 may outweigh all that is not packed.
+        forms = [form for form in forms if form.dtype.itemsize == 2] or forms
     return max(FLOAT_DTYPES, key=lambda dtype: sum(form.values for form in forms if form.dtype == dtype))
 
 

@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from mxtensor._formats import Format
+from mxtensor._model.connection import connect
 from mxtensor._model.memory import release_file_pages
-from mxtensor._model.weights import Weight
+from mxtensor._model.offload import Offload, check_not_in_groups
+from mxtensor._model.weights import Weight, find_weights
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.packing import Packer
 from mxtensor._quantization.plan import Job, Plan, Request, checked_method, plan
@@ -55,20 +57,35 @@ def convert(
 def carry_out(
     model: nn.Module, planned: Plan, calibration: Iterable[Any] | None = None, bits_per_weight: float | None = None
 ) -> Report:
+    check_not_in_groups(model)
+    offload = Offload(model)
     reason = "it holds NaN or infinity, which would spread over whole blocks"
-    spoiled = {job.name: reason for job in planned.jobs if not _is_finite(job.weight)}
+    spoiled = {job.name: reason for job in planned.jobs if not _is_finite(job.weight, offload)}
     jobs = [job for job in planned.jobs if job.name not in spoiled]
     if calibration is not None or bits_per_weight is not None:
+        if offload.of(job.weight for job in jobs):
+            raise ValueError(
+                "calibration and bits_per_weight need the weights in memory, and some of this model's are offloaded; "
+                "load it without offloading, or convert it without them"
+            )
         from mxtensor._quantization.calibration.calibrate import calibrate
 
         calibrate(model, jobs, calibration, bits_per_weight)
     notes = {job.name: "; ".join(job.notes) for job in jobs if job.notes}
     report = Report(model_bytes(model), skipped=planned.skipped | spoiled, notes=notes)
     packer = Packer.in_module(model, jobs)
-    packer.rescale_in(model, packer.neighbours)
+    weights = {weight.name: weight for weight in find_weights(model)}
+
+    def with_its_group(*names: str) -> Any:
+        return offload.fetched(weights[member] for name in names for member in packer.groups.get(name, [name]))
+
+    with with_its_group(*packer.neighbours):
+        packer.rescale_in(model, packer.neighbours)
+    connect(model)
     for job in jobs:
         try:
-            report.converted[job.name] = _install(job, packer)
+            with with_its_group(job.name):
+                report.converted[job.name] = _install(job, packer)
         except BaseException as error:
             error.add_note(
                 f"mxtensor.convert stopped at {job.name}. The model still works, with "
@@ -80,8 +97,9 @@ def carry_out(
     return report
 
 
-def _is_finite(weight: Weight) -> bool:
-    tensor = weight.tensor.detach()
+def _is_finite(weight: Weight, offload: Offload) -> bool:
+    with offload.fetched([weight]):
+        tensor = weight.tensor.detach()
     # The sum is far quicker, but may overflow.
     is_finite = tensor.is_meta or bool(tensor.sum().isfinite() or tensor.isfinite().all())
     release_file_pages(tensor)

@@ -22,12 +22,15 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
     is left.
 
     Args:
-        model: From `peft.get_peft_model`. It is changed in place.
+        model: From `peft.get_peft_model`, or a diffusers model with adapters. It is changed in place.
         repack: Return merged weights to their format, whose steps are often larger than the update. By default
             they are left dense, which keeps the adapters' effect.
     """
-    if not hasattr(model, "merge_and_unload"):
-        raise TypeError(f"merge_lora takes a model from peft.get_peft_model, not {type(model).__name__}")
+    is_wrapped = hasattr(model, "merge_and_unload")
+    if not is_wrapped and not hasattr(model, "unload_lora"):
+        raise TypeError(
+            f"merge_lora takes a model from peft.get_peft_model, or a diffusers model, not {type(model).__name__}"
+        )
     weights = find_weights(model)
     lost = {}
     for name, layer in model.named_modules():
@@ -52,7 +55,9 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
             f"average, and {lost[worst]:.0%} in {worst}; merge with repack=False to keep all of it",
             stacklevel=2,
         )
-    base_model = model.unload()
+    base_model = model.unload() if is_wrapped else model
+    if not is_wrapped:
+        model.unload_lora()
     if repack:  # A merged weight may have outgrown the global scale of the layers that servers fuse with it.
         packer = Packer.in_module(base_model)
         packer.rescale_in(base_model, [name for name, group in packer.groups.items() if len(group) > 1])

@@ -1,4 +1,4 @@
-"""A transformers quantizer. Importing this module registers it.
+"""A transformers quantizer. Importing this module registers it, and so does any call that packs such a model.
 
 model = AutoModelForCausalLM.from_pretrained(name, quantization_config=MXTensorConfig("nvfp4"))
 model.save_pretrained(folder)

@@ -19,22 +19,17 @@ from tests.checkpoint.support import (
     write_folder,
 )
 from tests.support.numerics import MAIN_FORMATS, assert_equal, is_packed, relative_error, varied
+from tests.support.plain import opened_by_transformers
 
 
-def decoded_by_transformers(folder):
-    pytest.importorskip("compressed_tensors")
-    transformers = pytest.importorskip("transformers")
-    config = transformers.CompressedTensorsConfig(dequantize=True)
-    with pytest.warns(UserWarning, match="already has a `quantization_config`"):
-        model, facts = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.bfloat16, quantization_config=config, output_loading_info=True
-        )
-    assert not facts["missing_keys"] and not facts["unexpected_keys"]
-    return model
+def decoded_by_transformers(folder, decoder="CompressedTensorsConfig"):
+    opened = opened_by_transformers(folder, TOKENS, decoder)
+    assert not opened.faults
+    return opened
 
 
 def assert_weights_agree(ours, theirs, count):
-    expected = theirs.state_dict()
+    expected = theirs.state
     packed = {name: q for name, q in ours.state_dict().items() if is_packed(q)}
     assert len(packed) == count
     for name, q in packed.items():
@@ -50,7 +45,7 @@ def test_transformers_reads_our_compressed_tensors(kind, format, count, source, 
     ours, theirs = mx.load(out), decoded_by_transformers(out)
     assert_weights_agree(ours, theirs, count)
     rounding = relative_error(logits(ours), logits(dense_model(kind)))
-    assert relative_error(logits(ours), logits(theirs)) < rounding / 2
+    assert relative_error(logits(ours), theirs.logits) < rounding / 2
 
 
 @pytest.mark.parametrize("format", MAIN_FORMATS)
@@ -69,11 +64,10 @@ def test_our_schemes_are_the_presets_of_compressed_tensors(format, source, out):
 def test_transformers_quantizes_activations_with_our_static_scales(source, out):
     pytest.importorskip("compressed_tensors")
     mx.quantize_checkpoint(source("llama"), out, "nvfp4", activations="nvfp4", method="rtn", calibration=[TOKENS])
-    theirs = pytest.importorskip("transformers").AutoModelForCausalLM.from_pretrained(out, dtype=torch.bfloat16)
-    logits(theirs)  # It decompresses on first use.
     ours, x = mx.load(out).model.layers[0].mlp.up_proj, torch.randn(64, 64).bfloat16()
     rounding = relative_error(ours(x), x @ ours.weight.dequantize().T)
-    assert relative_error(ours(x), theirs.model.layers[0].mlp.up_proj(x)) < rounding / 2
+    theirs = opened_by_transformers(out, TOKENS, layer=("model.layers.0.mlp.up_proj", x))
+    assert relative_error(ours(x), theirs.layer_output) < rounding / 2
 
 
 def test_compressed_tensors_decodes_our_nvfp4_experts(source, out):
@@ -104,10 +98,8 @@ def test_the_modelopt_converter_of_compressed_tensors_reads_ours(format, source,
 
 
 def test_transformers_reads_our_gpt_oss(source, out):
-    transformers = pytest.importorskip("transformers")
     report = mx.quantize_checkpoint(source("gpt_oss"), out, "mxfp4", "gpt-oss")
-    config = transformers.Mxfp4Config(dequantize=True)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.bfloat16, quantization_config=config)
+    theirs = decoded_by_transformers(out, "Mxfp4Config")
     ours, expected = mx.load(out), dense_model("gpt_oss")
     mx.convert(expected, "mxfp4", include="*.experts")
     assert_weights_agree(ours, theirs, 4)

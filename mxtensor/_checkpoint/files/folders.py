@@ -1,12 +1,15 @@
 """Finds a checkpoint's files: in a folder, on their own, or on the Hugging Face Hub."""
 
+import glob
 import os
 import re
+from functools import partial
 from pathlib import Path, PureWindowsPath
 
 from mxtensor._checkpoint.files.containers import MAX_TENSORS, Contents, opener, read_json, read_weights
 from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._extras import require
+from mxtensor._model.hosts.diffusers import PIPELINE_INDEX, DiffusersHost
 from mxtensor._model.hosts.transformers import CONFIG
 
 Location = str | os.PathLike[str]
@@ -14,7 +17,8 @@ Location = str | os.PathLike[str]
 MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-USUAL_NAMES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+DIFFUSERS_NAMES = tuple(DiffusersHost.weights_stem + end for end in (".safetensors", ".safetensors.index.json", ".bin"))
+USUAL_NAMES = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json", *DIFFUSERS_NAMES)
 WEIGHT_SUFFIXES = tuple(".safetensors .bin .pt .pth .ckpt .gguf .onnx .onnx_data .h5 .msgpack .ot .tflite".split())
 EXPORT_FOLDERS = ("original/*", "onnx/*", "openvino/*", "coreml/*", "runs/*")  # Common on the Hub, and never needed.
 NOT_DOWNLOADED = (
@@ -27,27 +31,30 @@ STAGING = ".mxtensor-unfinished"  # Holds a target's files until all are written
 MOVING = "moving"  # Exists in it while the target holds a mixture of old and new files.
 
 
-def locate(location: Location) -> Path:
+def locate(location: Location, revision: str | None = None, subfolder: str | None = None) -> Path:
     """The local file or folder, after downloading it if `location` is a Hub id."""
     path = Path(location).expanduser()
-    if path.exists():
-        return path.absolute()
-    is_hub_id = isinstance(location, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location, re.ASCII)
-    if not is_hub_id or path.suffix in WEIGHT_SUFFIXES:
-        raise FileNotFoundError(f"there is no file or folder {location}; give a checkpoint's path or its Hub id")
-    return _download(str(location))
+    if not path.exists():
+        is_hub_id = isinstance(location, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", location, re.ASCII)
+        if not is_hub_id or path.suffix in WEIGHT_SUFFIXES:
+            raise FileNotFoundError(f"there is no file or folder {location}; give a checkpoint's path or its Hub id")
+        path = _download(str(location), revision, Path(subfolder or ""))
+    if subfolder and not (path / subfolder).is_dir():
+        raise FileNotFoundError(f"{location} has no folder {subfolder}; check the subfolder's name")
+    return (path / (subfolder or "")).absolute()
 
 
-def _download(name: str) -> Path:
-    hub = require("huggingface_hub", "transformers")
+def _download(name: str, revision: str | None, subfolder: Path) -> Path:
+    fetch = partial(require("huggingface_hub", "transformers").snapshot_download, name, revision=revision)
+    inside = glob.escape(f"{subfolder.as_posix()}/") if subfolder.parts else ""
     try:
-        folder = Path(hub.snapshot_download(name, ignore_patterns=list(NOT_DOWNLOADED)))
-        if not any(folder.glob("*.safetensors")):
-            hub.snapshot_download(name, allow_patterns="pytorch_model*.bin")
+        folder = Path(fetch(allow_patterns=f"{inside}*", ignore_patterns=[inside + each for each in NOT_DOWNLOADED]))
+        if not any((folder / subfolder).glob("*.safetensors")):
+            fetch(allow_patterns=[f"{inside}pytorch_model*.bin", inside + DIFFUSERS_NAMES[-1]])
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         # Offline, a cache that `from_pretrained` filled counts as incomplete, for want of a README.
         cached = getattr(error, "snapshot_path", None)
-        if cached is not None and any(Path(cached, usual).exists() for usual in USUAL_NAMES):
+        if cached is not None and any(Path(cached, subfolder, usual).exists() for usual in USUAL_NAMES):
             return Path(cached)
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise FileNotFoundError(
@@ -77,6 +84,9 @@ def find_weights_file(path: Path) -> tuple[Path, Path | None]:
         found = found or sorted(path.glob(pattern))
     if (path / STAGING / MOVING).exists() or ((path / STAGING).exists() and not found):
         raise ValueError(f"{path} is unfinished, since writing it was interrupted; run the same command again")
+    if not found and (path / PIPELINE_INDEX).exists():
+        parts = ", ".join(sorted(config.parent.name for config in path.glob(f"*/{CONFIG}")))
+        raise ValueError(f"{path} is a pipeline; name the folder of one of its models ({parts})")
     if not found:
         raise FileNotFoundError(
             f"{path} holds no {WEIGHTS}, pytorch_model.bin or index of shards; name the file itself"

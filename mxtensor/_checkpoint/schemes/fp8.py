@@ -1,8 +1,9 @@
 """FP8 weights with floating-point scales for tiles (as in DeepSeek), rows or whole tensors.
 
-They are read as dense, unless the caller asks to keep them packed.
+They are read as dense, unless the caller asks to keep them packed. So are weights that were merely cast to FP8.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -15,6 +16,8 @@ from mxtensor._layouts import divide_up
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 INPUT_SCALES = ("input_scale", "activation_scale")
+# Signs that float8 weights have scales after all, under names that are not read here.
+UNKNOWN_SCALES = re.compile(r"scale_weight|weight[._]?scale|[._]scales$|scale_inv|scaled_fp8|comfy_quant")
 
 
 class BlockFP8(Layout):
@@ -41,7 +44,24 @@ def read(stored: Stored, layout: Layout) -> dict[str, Entry]:
     for name, parts in found.items():
         entries[name] = entries.get(name) or _entry(stored, name, *parts)
         stored.unclaimed.pop(f"{name.removesuffix('.weight')}.input_scale", None)
-    return entries
+    return entries if layout.method else entries | _plain_entries(stored)
+
+
+def _plain_entries(stored: Stored) -> dict[str, Entry]:
+    """The tensors of a model that was cast to float8 as a whole, its norms and biases too."""
+    cast = {name: entry for name, entry in stored.unclaimed.items() if entry.form.dtype in FP8_DTYPES}
+    if not any(name.endswith("weight") for name in cast) or any(map(UNKNOWN_SCALES.search, stored.unclaimed)):
+        return {}
+    return {name: _widened(entry) for name, entry in cast.items()}
+
+
+def _widened(entry: Entry) -> Entry:
+    """Float8 values with no scales, as the bfloat16 ones that equal them."""
+
+    def read_pieces(runs: Sequence[slice]) -> Iterator[Tensor]:
+        return (piece.bfloat16() for piece in entry.pieces(runs))
+
+    return Entry(entry.form._replace(dtype=torch.bfloat16), lambda: entry.read().bfloat16(), entry.stored, read_pieces)
 
 
 def _declared_tiles(stored: Stored) -> list[tuple[int, int]]:

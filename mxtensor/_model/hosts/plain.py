@@ -16,6 +16,7 @@ class Host:
     """A model, with the habits of the library that it comes from."""
 
     library: ClassVar[str | None] = None
+    weights_stem: ClassVar[str] = "model"  # How the names of its weights files begin.
 
     def __init__(self, model: Any) -> None:
         self.model = model
