@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import mxtensor as mx
-from benchmarks.chart import draw_speeds
 from benchmarks.timing import CACHE_BYTES, Timer, copies_past_the_cache, print_table, rotating, side_by_side, timer
 from mxtensor._formats import FORMATS
 from mxtensor._tensor import with_activations
@@ -73,7 +72,6 @@ def products(options: argparse.Namespace) -> None:
     table: list[list[object]] = [
         ["format", "rows", "ms", "ggml", "ratio", "bf16", "float32", "torchao", "of bandwidth"]
     ]
-    charted: dict[int, dict[str, float]] = {1: {}, 512: {}}
     for format in MAIN_FORMATS:
         packed = copies_past_the_cache(mx.quantize(weight, format))
         for rows, both in ((1, False), (512, False), (512, True)):
@@ -88,10 +86,6 @@ def products(options: argparse.Namespace) -> None:
             if not both and find_spec("torchao"):
                 timers["torchao"] = timer(partial(their_linear, x, their_quantize(weight, format)))
             ms = side_by_side(timers, 15 if rows == 1 else 7)
-            if format != "mxfp8" and not both:
-                names = {"ours": f"mxtensor {format}", "ggml": f"ggml {format}", "torchao": f"torchao {format}"}
-                names |= {"bf16": "torch bfloat16", "float32": "torch float32"}
-                charted[rows] |= {label: ms[name] for name, label in names.items() if name in ms}
             share = packed[0].nbytes / ms["ours"] / (memory.nbytes / ms["read"])
             table.append(
                 [
@@ -104,8 +98,6 @@ def products(options: argparse.Namespace) -> None:
                 ]
             )
     print_table(f"F.linear with a {SIZE}x{SIZE} weight and bf16 activations, in ms", table)
-    if options.chart:
-        draw_speeds(charted, options.chart)
 
 
 def cliffs(options: argparse.Namespace) -> None:
@@ -171,7 +163,6 @@ def main() -> None:
         "--only", nargs="+", choices=sections, default=list(sections)[:-1], help="default: all but cliffs"
     )
     parser.add_argument("--ggml", metavar="COMMAND", help="given FORMAT ROWS THREADS, it prints ggml's milliseconds")
-    parser.add_argument("--chart", metavar="FILE", help="draw the weight-only FP4 products beside their peers")
     parser.add_argument("--shapes", nargs="+", default=["576x1536", "2880x2880", "4096x14336"], help="for cliffs")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 3, 4, 5, 8, 9, 13, 16, 32, 49, 128, 513, 2048])
     parser.add_argument("--dtypes", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16"])

@@ -1,5 +1,6 @@
 """Every private torch name that the package uses, since a release may change them. One test probes them all."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
@@ -186,6 +187,14 @@ def is_call_intercepted() -> bool:
         or torch.nn.modules.module._global_forward_hooks
         or torch.nn.modules.module._global_forward_pre_hooks
     )
+
+
+def is_compiling_for_inference() -> bool:
+    """Whether the traced graph will never be asked for a gradient. An exported one may be, until it is built."""
+    if not torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return not torch.compiler.is_exporting() or (inductor is not None and inductor.V.aot_compilation is True)
 
 
 def traced_graph(function: Any, inputs: list[torch.Tensor]) -> torch.fx.GraphModule:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mxtensor import _compat
 from mxtensor._backends.interface import Epilogue, Kernel, Problem, Product, Repeat, group_of_each
 from mxtensor._backends.selection import cached_choice, select
 from mxtensor._formats import FORMATS, MXFP8, Format
@@ -244,8 +245,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def multiply(p: Product) -> Tensor:
-    is_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    return (frozen_product if is_inference else product)(*arguments_of(p))
+    return (frozen_product if _compat.is_compiling_for_inference() else product)(*arguments_of(p))
 
 
 def _released_product(*arguments: Any) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor._runtime.base import Unfused, plain
+from mxtensor._runtime.base import Unfused
+from mxtensor._runtime.operands import plain
 from mxtensor._runtime.programs import Input
 
 MASK = "attention_mask"

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from mxtensor._compat import children_of, parameters_of
 from mxtensor._extras import require
 from mxtensor._ops import layers, steps
-from mxtensor._runtime import base
-from mxtensor._runtime.base import Fusion, Noise, StandIn, Unfused, linear_arguments, plain
+from mxtensor._runtime.base import Fusion, Unfused
 from mxtensor._runtime.norm import Norm
+from mxtensor._runtime.operands import input_of, linear_arguments, plain
+from mxtensor._runtime.probing import Noise, StandIn, agree, attempt, has_state, twin_of
 
 INPUTS = ("q_proj", "k_proj", "v_proj")
 OUTPUT = "o_proj"
@@ -59,12 +60,12 @@ class Attention(Fusion):
             return None
         norms = {Norm.recognize(children[name]) for name in NORMS if _has_norm(module, name)}
         argument = cache_argument(module)
-        if None in norms or len(norms) > 1 or argument is None or base.has_state(module, (*INPUTS, OUTPUT, *NORMS)):
+        if None in norms or len(norms) > 1 or argument is None or has_state(module, (*INPUTS, OUTPUT, *NORMS)):
             return None
         for rotates in (True, False):
             guess = cls(argument, next(iter(norms), None), rotates, rotates_part=False)
-            if base.attempt(guess._fits, module, 0, 1) and base.attempt(guess._fits, module, 2, 1):
-                return cls(argument, guess.norm, rotates, bool(base.attempt(guess._fits, module, 0, 2)))
+            if attempt(guess._fits, module, 0, 1) and attempt(guess._fits, module, 2, 1):
+                return cls(argument, guess.norm, rotates, bool(attempt(guess._fits, module, 0, 2)))
         return None
 
     def _fits(self, module: Any, past: int, share: int) -> bool:
@@ -77,7 +78,7 @@ class Attention(Fusion):
             name: StandIn(draw(1, tokens, children_of(module)[name].out_features)) for name in (*INPUTS, OUTPUT)
         }
         norms = {name: _NormStandIn(children_of(module)[name], noise) for name in NORMS if _has_norm(module, name)}
-        twin: Any = base.twin_of(module, **stand_ins, **norms)
+        twin: Any = twin_of(module, **stand_ins, **norms)
         twin.config = copy.copy(module.config)
         twin.config._attn_implementation_internal = "sdpa"
 
@@ -96,10 +97,10 @@ class Attention(Fusion):
         return (
             weights is None
             and memory.layers == [module.layer_idx]
-            and all(map(base.agree, memory.new, new))
+            and all(map(agree, memory.new, new))
             and all(stand_ins[name].got(x) for name in INPUTS)
             and stand_ins[OUTPUT].got(attended)
-            and base.agree(found, stand_ins[OUTPUT].result)
+            and agree(found, stand_ins[OUTPUT].result)
         )
 
     def __call__(self, module: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
@@ -107,7 +108,7 @@ class Attention(Fusion):
         if len(args) > 1 or module.config._attn_implementation != "sdpa" or table["sdpa"] is not sdpa:
             raise Unfused
         children = children_of(module)
-        x = base.input_of(children["q_proj"], args[0] if args else kwargs.pop("hidden_states", None))
+        x = input_of(children["q_proj"], args[0] if args else kwargs.pop("hidden_states", None))
         tables = kwargs.pop("position_embeddings", None)
         mask = kwargs.pop("attention_mask", None)
         memory = kwargs.pop(self.cache_argument, None)

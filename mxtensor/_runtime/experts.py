@@ -17,8 +17,10 @@ from mxtensor._extras import require
 from mxtensor._ops import layers
 from mxtensor._ops.steps import Gating, Nonlinearity
 from mxtensor._runtime import base
-from mxtensor._runtime.base import Fusion, Noise, Unfused, plain
+from mxtensor._runtime.base import Fusion, Unfused
 from mxtensor._runtime.mlp import PROBE_WIDTH, nonlinearities
+from mxtensor._runtime.operands import plain, weight_arguments
+from mxtensor._runtime.probing import Noise, agree, attempt, twin_of
 
 IMPLEMENTATION = "mxtensor"
 REPLACED = ("auto", "grouped_mm")  # The defaults. Any other was asked for.
@@ -67,12 +69,12 @@ class Experts(Fusion):
     def recognize(cls, module: Any) -> Experts | None:
         if getattr(module, "has_post_expert_norm", False):
             return None
-        twin: Any = base.twin_of(module)
+        twin: Any = twin_of(module)
         values = Noise().wide(4, PROBE_WIDTH)
-        found = base.attempt(twin._apply_gate if module.has_gate else twin.act_fn, values.clone())
+        found = attempt(twin._apply_gate if module.has_gate else twin.act_fn, values.clone())
         gatings = (Gating.HALVES, Gating.INTERLEAVED) if module.has_gate else (Gating.NONE,)
         for nonlinearity in nonlinearities(module, *gatings):
-            if base.agree(found, nonlinearity(values)):
+            if agree(found, nonlinearity(values)):
                 return cls("gate_up_proj" if module.has_gate else "up_proj", nonlinearity)
         return None
 
@@ -84,5 +86,5 @@ class Experts(Fusion):
         arguments: tuple[Any, ...] = layers.NO_WEIGHT
         for name in (self.up, "down_proj"):
             bias = parameters.get(f"{name}_bias") if module.has_bias else None
-            arguments += base.weight_arguments(parameters.get(name), bias, 1 if module.is_transposed else 2)
+            arguments += weight_arguments(parameters.get(name), bias, 1 if module.is_transposed else 2)
         return arguments

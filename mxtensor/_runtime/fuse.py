@@ -39,8 +39,11 @@ def _fuse_one(module: nn.Module, kinds: list[type[Fusion]]) -> str | None:
     if not isinstance(vars(module).get(_compat.CALL_SLOT), Attachment | None):  # The user compiled it.
         return None
     for kind in kinds:
-        if kind is Experts and not experts.choose(module):
-            return None
+        if kind is Experts:
+            if not experts.choose(module):
+                return None
+            # Fused or not, a pickle of it must register the implementation that its configuration now names.
+            vars(module)[ATTACHMENT] = attach(module, kind.description)
         fusion = kind.recognize(module)
         if fusion is not None and _has_packed_weights(fusion, module):
             vars(module)[ATTACHMENT] = attach(module, kind.description)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from mxtensor._compat import children_of
 from mxtensor._ops import layers
 from mxtensor._ops.steps import Activation, Gating, Nonlinearity
-from mxtensor._runtime import base
-from mxtensor._runtime.base import Fusion, Noise, StandIn, Unfused, linear_arguments
+from mxtensor._runtime.base import Fusion, Unfused
+from mxtensor._runtime.operands import input_of, linear_arguments
+from mxtensor._runtime.probing import Noise, StandIn, agree, attempt, has_state, twin_of
 
 PROBE_WIDTH = 128
 
@@ -40,14 +41,14 @@ class Mlp(Fusion):
     @classmethod
     def recognize(cls, module: nn.Module) -> Mlp | None:
         names = [name for name, child in module.named_children() if type(child) is nn.Linear]
-        if len(names) not in (2, 3) or base.has_state(module, names):
+        if len(names) not in (2, 3) or has_state(module, names):
             return None
         noise = Noise()
         x = noise.wide(1, 2, PROBE_WIDTH)
         stand_ins = {name: StandIn(noise.wide(*x.shape)) for name in names}
-        found = base.attempt(base.twin_of(module, **stand_ins).forward, x.clone())
+        found = attempt(twin_of(module, **stand_ins).forward, x.clone())
         firsts = [name for name in names if stand_ins[name].got(x)]
-        lasts = [name for name in names if base.agree(found, stand_ins[name].result)]
+        lasts = [name for name in names if agree(found, stand_ins[name].result)]
         if len(lasts) != 1 or len(firsts) != len(names) - 1:
             return None
         gatings = [Gating.SEPARATE] if len(firsts) == 2 else [Gating.NONE, Gating.HALVES, Gating.INTERLEAVED]
@@ -60,9 +61,7 @@ class Mlp(Fusion):
     def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != 1:
             raise Unfused
-        return layers.mlp(
-            base.input_of(children_of(module)[self.up], args[0]), *self.weights(module), *self.nonlinearity
-        )
+        return layers.mlp(input_of(children_of(module)[self.up], args[0]), *self.weights(module), *self.nonlinearity)
 
     def weights(self, module: nn.Module) -> tuple[Any, ...]:
         children = children_of(module)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from mxtensor._compat import parameters_of
 from mxtensor._ops import layers, steps
-from mxtensor._runtime.base import Fusion, Noise, Unfused, attempt, plain, twin_of
+from mxtensor._runtime.base import Fusion, Unfused
+from mxtensor._runtime.operands import plain
+from mxtensor._runtime.probing import Noise, attempt, twin_of
 
 EPSILON_NAMES = ("variance_epsilon", "eps")
 

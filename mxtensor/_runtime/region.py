@@ -16,8 +16,9 @@ from mxtensor import _compat
 from mxtensor._compat import buffers_of, children_of, parameters_of
 from mxtensor._runtime import base
 from mxtensor._runtime.attention import PlainCache
-from mxtensor._runtime.base import Parts, Unfused
+from mxtensor._runtime.base import Unfused
 from mxtensor._runtime.experts import IMPLEMENTATION, Experts
+from mxtensor._runtime.operands import PACKED_TYPES, Parts, plain
 
 
 def weights_of(layer: nn.Module) -> list[Tensor]:
@@ -25,10 +26,10 @@ def weights_of(layer: nn.Module) -> list[Tensor]:
     tensors = []
     for table in (each for module in _all_modules(layer) for each in _tables(module)):
         for value in table.values():
-            if type(value) in base.PACKED_TYPES:
+            if type(value) in PACKED_TYPES:
                 tensors += value._parts.present()
             elif isinstance(value, Tensor):
-                tensors.append(base.plain(value).detach())
+                tensors.append(plain(value).detach())
     return tensors
 
 
@@ -46,7 +47,7 @@ def _rebuilt(module: nn.Module, weights: Iterator[Tensor]) -> nn.Module:
     """A copy of the module that holds `weights`, and whose fusions run whoever is tracing."""
 
     def replaced(value: Any) -> Any:
-        if type(value) in base.PACKED_TYPES:
+        if type(value) in PACKED_TYPES:
             return Parts(value._spec, [None if part is None else next(weights) for part in value._parts])
         return next(weights) if isinstance(value, Tensor) else value
 

@@ -21,6 +21,7 @@ from mxtensor._runtime import base
 from mxtensor._runtime.arguments import CONSTANT_TYPES, Form, arguments_of
 from mxtensor._runtime.attention import cache_argument
 from mxtensor._runtime.base import Fusion, Unfused
+from mxtensor._runtime.operands import plain
 from mxtensor._runtime.programs import Input, Program, program_for
 from mxtensor._runtime.region import Region, weights_of
 from mxtensor._runtime.room import Room
@@ -71,7 +72,7 @@ class Run:
         (batch, *_), dtype = self.hidden
         if not held.is_initialized or getattr(held, "record_past", False):  # Such a window keeps more than it shows.
             raise Unfused
-        keys, values = base.plain(held.keys), base.plain(held.values)
+        keys, values = plain(held.keys), plain(held.values)
         if keys.dim() != 4 or len(keys) != batch or keys.shape[:3] != values.shape[:3] or not keys.is_cpu:
             raise Unfused
         if not keys.dtype == values.dtype == dtype or (held.is_sliding and keys.shape[2] >= held.sliding_window):
@@ -102,7 +103,7 @@ class Step(Fusion):
     def __call__(self, module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1:
             kwargs.update(zip(self.positional, args, strict=False))
-        hidden = base.plain(args[0] if len(args) == 1 else kwargs.pop(self.positional[0], None))
+        hidden = plain(args[0] if len(args) == 1 else kwargs.pop(self.positional[0], None))
         held = self._held(kwargs.pop(self.cache_argument, None))
         run = self._run(module, held, hidden)
         arguments = arguments_of(kwargs, run.hidden[0][0], run.room.length + 1)

@@ -230,6 +230,16 @@ def test_the_settings_for_a_gpu_compile_on_the_cpu():
     assert counts["frozen_product"] and not counts["dequantize"]
 
 
+@pytest.mark.parametrize("gradients", [True, False])
+def test_an_exported_program_keeps_its_gradient(gradients):
+    layer, x = nn.Linear(64, 32), torch.randn(3, 64, requires_grad=True)
+    mx.convert(layer, "nvfp4")
+    with torch.set_grad_enabled(gradients):
+        program = torch.export.export(layer, (x.detach(),)).run_decompositions()
+    assert "mxtensor" in str(program.graph)
+    assert_equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (program.module(), layer)))
+
+
 @pytest.mark.slow
 def test_inductor_and_aot_inductor_call_a_product_without_python(tmp_path):
     layer, x = nn.Sequential(nn.Linear(64, 32), nn.ReLU()), torch.randn(3, 64)

@@ -15,7 +15,7 @@ from mxtensor._backends.interface import Epilogue, Product
 from mxtensor._formats import FORMATS
 from mxtensor._ops import layers, product
 from mxtensor._ops.steps import Activation, Gating, NormStyle
-from mxtensor._runtime.base import weight_arguments
+from mxtensor._runtime.operands import weight_arguments
 from mxtensor._tensor import with_activations
 from tests.runtime.support import needs_core, our_python_calls
 from tests.support.backend_cpu import using
