@@ -3,9 +3,9 @@
 import ast
 import inspect
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
-from dataclasses import is_dataclass
 from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +22,7 @@ WIDTH = 100
 DETAILS = {
     "ConvertedWeight": {"of"},
     "Format": {"code", "largest", "padding"},
+    "MXTensorConfig": {"from_dict", "to_dict", "to_diff_dict"},
     "Scale": {"is_coded", "is_relative", "storage"},
 }
 INTRODUCTION = """\
@@ -38,10 +39,11 @@ def public_modules() -> list[ModuleType]:
 
 def _definition(value: Any) -> Any:
     """Signatures are read from the source, which is the same under every version of Python and torch."""
-    constructor = vars(value).get("__init__") if inspect.isclass(value) else None
-    if inspect.isfunction(constructor) and constructor.__module__ != value.__module__:  # Published elsewhere.
-        nodes = ast.parse(inspect.getsource(inspect.getmodule(constructor))).body
-        return next(node for node in nodes if getattr(node, "name", None) == value.__name__)
+    if inspect.isclass(value):  # It may be published under another module than the one that defines it.
+        ours = [module for name, module in sys.modules.items() if name.startswith("mxtensor")]
+        holders = (module for module in ours if vars(module).get(value.__name__) is value)
+        nodes = (node for module in holders for node in ast.parse(inspect.getsource(module)).body)
+        return next(node for node in nodes if isinstance(node, ast.ClassDef) and node.name == value.__name__)
     return ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
 
 
@@ -84,8 +86,9 @@ def _signature(name: str, function: Any) -> str:
 
 
 def _body(cls: type) -> list[ast.stmt]:
-    """A record's includes that of its private bases."""
-    bases = [base for base in cls.__bases__ if is_dataclass(base) and base.__module__.startswith("mxtensor._")]
+    """It includes that of a private base that makes the instances."""
+    private = [base for base in cls.__bases__ if base.__module__.startswith("mxtensor._")]
+    bases = [base for base in private if "__init__" in vars(base)]
     return [node for owner in (*bases, cls) for node in _definition(owner).body]
 
 

@@ -70,6 +70,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_api_reference_is_current():
-    for library in ("gguf", "peft", "torchao", "transformers"):
+    for library in ("diffusers", "gguf", "peft", "torchao", "transformers"):
         pytest.importorskip(library)
     assert api_reference.PAGE.read_text() == api_reference.render(), "run `make docs`"

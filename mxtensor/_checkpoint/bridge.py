@@ -59,12 +59,11 @@ class Choices:
         return Request(self.format, self.activations, self.include, self.exclude, method, self.head)
 
     def to_dict(self) -> dict[str, Any]:
-        """What config.json holds. The weights' files say what each one is, and which version it needs."""
+        # The weights' files say what each one is, and which version it needs.
         return {"quant_method": Native.method, "version": FIRST_VERSION}
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
-        """The settings for loading a packed checkpoint, from those in its config.json."""
         config = cls()
         if is_marked(config_dict):
             check_version(config_dict[MARK], "this checkpoint")

@@ -29,7 +29,7 @@ from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.convert import carry_out
 from mxtensor._quantization.plan import plan
 from mxtensor._tensor import BlockScaledTensor
-from mxtensor.integrations import _diffusers_lora  # noqa: F401  It wraps diffusers' calls that fuse adapters.
+from mxtensor.integrations.diffusers import _lora  # noqa: F401  It wraps diffusers' calls that fuse adapters.
 
 __all__ = ["MXTensorConfig"]
 
@@ -56,8 +56,7 @@ class MXTensorConfig(bridge.Choices, _configs.QuantizationConfigMixin):  # type:
     quant_method = _Method.MXTENSOR
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """What is printed."""
-        return self.to_dict()
+        return self.to_dict()  # It is what is printed.
 
 
 class _Quantizer(_base.DiffusersQuantizer):  # type: ignore[name-defined]
