@@ -109,6 +109,22 @@ def test_mlp(way, activation, seed, dtype, format, gating, has_bias, rows, width
     assert out.dtype == dtype and relative_error(out, function(x)) < BOUNDS[dtype]
 
 
+@pytest.mark.parametrize("way", WAYS[:-1])
+@pytest.mark.parametrize("rows", [1, 5, 30])
+@pytest.mark.parametrize("formats", [["mxfp4"] * 3, ["nvfp4", "nvfp4", "mxint8"]], ids=str)
+def test_projections_that_share_their_rows_match_separate_products(way, formats, rows):
+    x = torch.randn(1, rows, 160)
+    x[:, ::2, 5] *= 1e-4
+    # The first picks that small channel, so it alone must multiply those rows again as floats.
+    dense = [torch.randn(64, 160) * (torch.arange(160) == 5), torch.randn(96, 160), torch.randn(32, 160)]
+    x, weights = x.bfloat16(), [mx.quantize(w, format) for w, format in zip(dense, formats, strict=True)]
+    arguments = [argument for weight in weights for argument in weight_arguments(weight, None, 1)]
+    with using(way):
+        results = layers.attention_inputs(x, *arguments, None, None, 0.0, 0, None, None, 32)
+        for result, weight in zip(results, weights, strict=True):
+            assert_equal(result.transpose(1, 2).flatten(2), torch.nn.functional.linear(x, weight))
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("activation", Activation)
 def test_activations_over_their_whole_range(way, activation):
