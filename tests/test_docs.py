@@ -1,6 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import mxtensor as mx
 from scripts import api_reference
+from tests.support.diffusion import ABSENT, flux_pipeline
 from tests.support.models import save_with_tokenizer, tiny_model
 
 ROOT = Path(__file__).parents[1]
@@ -54,6 +56,19 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
     exec("\n".join([*model_examples, gguf_example.replace("tensors = ", "finish(); tensors = ")]), names)
     assert torch.equal(names["net"].weight, net.weight) and torch.equal(names["tensors"]["blk.0.ffn_up.weight"], q)
     assert isinstance(names["model"].model.layers[0].mlp.up_proj.weight, mx.NVFP4Tensor)
+
+
+@pytest.mark.slow
+def test_hugging_face_examples(tmp_path, monkeypatch):
+    flux = pytest.importorskip("diffusers").FluxPipeline
+    monkeypatch.setattr(flux, "from_pretrained", partial(flux.from_pretrained, **ABSENT))
+    monkeypatch.chdir(tmp_path)
+    flux_pipeline().save_pretrained(tmp_path / "pipeline")
+    text = "\n".join(examples("huggingface")).replace("black-forest-labs/FLUX.1-schnell", "pipeline")
+    names = {}
+    exec(text.replace(HUB_MODEL, save_with_tokenizer(tiny_model("llama"), tmp_path / "original")), names)
+    for model in (names["model"], names["transformer"], names["pipeline"].text_encoder):
+        assert any(isinstance(weight, mx.NVFP4Tensor) for weight in model.parameters())
 
 
 def anchors(path):

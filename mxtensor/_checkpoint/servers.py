@@ -92,7 +92,7 @@ def _fault_with_experts(entries: Mapping[str, Entry], names: ModelMap, modules: 
     recipes = {Recipe(form.format, form.activations) for form in forms if form.format}
     first = next(iter(modules.packed))
     if any(recipe.format.has_global_scale for recipe in recipes):
-        return "drops the global scales of these experts, and gives wrong results with no error"
+        return "drops the global scale of each of these experts, and gives wrong results with no error"
     if recipes - {Recipe(MXFP4, None)} or recipes - {first}:
         return "misreads or refuses these experts: it reads only MXFP4 ones with dense activations, in the first scheme"
     if first.format.element.bits == 4 and not all(form.format for form in forms):

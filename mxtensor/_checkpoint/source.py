@@ -96,6 +96,8 @@ def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[s
     if not isinstance(settings, dict):
         raise ValueError(f"quantization_config in {folder / CONFIG} must be a JSON object, not {settings!r}")
     check_config(config, folder / CONFIG)
+    # No model computes in float8. Such weights are read as bfloat16.
+    config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if str(config.get(key)).startswith("float8")}
     if settings.get("quant_method", "modelopt") == "modelopt" and watch.add(folder / MODELOPT_CONFIG).exists():
         older = _read_settings(folder / MODELOPT_CONFIG).get("quantization")
         settings = {**(older if isinstance(older, dict) else {}), **settings, "quant_method": "modelopt"}

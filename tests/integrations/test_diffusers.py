@@ -8,7 +8,7 @@ import torch
 
 import mxtensor as mx
 from tests.checkpoint.support import assert_same_weights, raw_tensors, safetensors, settings
-from tests.support.diffusion import denoised, diffusion_model, model_class
+from tests.support.diffusion import ABSENT, denoised, diffusion_model, flux_pipeline, model_class
 from tests.support.models import dense_twin
 from tests.support.numerics import assert_equal, is_packed, relative_error
 
@@ -17,7 +17,7 @@ peft = pytest.importorskip("peft")
 MXTensorConfig = pytest.importorskip("mxtensor.integrations.diffusers").MXTensorConfig
 merge_lora = pytest.importorskip("mxtensor.integrations.peft").merge_lora
 
-KINDS = ["flux", "wan", pytest.param("unet", marks=pytest.mark.slow)]
+KINDS = ["flux", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("wan", "unet"))]
 
 
 def from_pretrained(kind, folder, **options):
@@ -88,6 +88,7 @@ def test_what_a_model_keeps_in_float32_stays_so(tmp_path):
     assert_same_model(from_pretrained("wan", tmp_path / "packed", torch_dtype=torch.bfloat16), model)
 
 
+@pytest.mark.slow
 def test_an_autoencoder_with_the_older_names_for_its_attention(tmp_path):
     diffusion_model("vae").save_pretrained(tmp_path / "dense")
     older = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
@@ -140,18 +141,8 @@ def test_float8_with_scales_of_an_unknown_name_is_not_taken_for_plain(tmp_path):
         mx.quantize_checkpoint(tmp_path / "scaled.safetensors", tmp_path / "out", "nvfp4")
 
 
-def flux_pipeline():
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(vocab_size=64, eos_token_id=2, **sizes))
-    absent = dict.fromkeys(["tokenizer", "tokenizer_2", "text_encoder_2"])
-    parts = {"transformer": diffusion_model("flux"), "vae": diffusion_model("vae"), "text_encoder": encoder.eval()}
-    return diffusers.FluxPipeline(scheduler=diffusers.FlowMatchEulerDiscreteScheduler(), **parts, **absent)
-
-
 def load_pipeline(folder, **options):
-    absent = dict.fromkeys(["tokenizer", "tokenizer_2", "text_encoder_2"])
-    return diffusers.FluxPipeline.from_pretrained(folder, **absent, **options)
+    return diffusers.FluxPipeline.from_pretrained(folder, **ABSENT, **options)
 
 
 @torch.no_grad()
@@ -170,16 +161,19 @@ def packed_pipeline():
     return pipeline
 
 
+@pytest.mark.slow
 def test_a_pipeline_quantizes_at_load_saves_and_loads(tmp_path):
-    torch.manual_seed(0)
     flux_pipeline().save_pretrained(tmp_path / "dense")
-    torch.manual_seed(0)
     expected = packed_pipeline()
     config = diffusers.PipelineQuantizationConfig("mxtensor", {"format": "nvfp4"}, ["transformer", "text_encoder"])
     loaded = load_pipeline(tmp_path / "dense", quantization_config=config)
     loaded.save_pretrained(tmp_path / "a")
     expected.save_pretrained(tmp_path / "b")
-    for pipeline in (loaded, load_pipeline(tmp_path / "a"), load_pipeline(tmp_path / "b")):
+    for pipeline in (
+        loaded,
+        load_pipeline(tmp_path / "a"),
+        load_pipeline(tmp_path / "b"),
+    ):
         assert_same_weights(pipeline.transformer, expected.transformer)
         assert_same_weights(pipeline.text_encoder, expected.text_encoder)
         assert_equal(image(pipeline), image(expected))
@@ -263,6 +257,13 @@ def test_offloading_keeps_weights_packed(kind, tmp_path):
     for model in (sequential, whole, blocks, leaves, later):
         assert_equal(denoised(model), expected)
         assert any(map(is_packed, model.parameters()))
+
+
+def test_a_pipeline_offloads_its_models():
+    pipeline = packed_pipeline()
+    pipeline.enable_model_cpu_offload(device="cpu")
+    assert_equal(image(pipeline), image(packed_pipeline()))
+    assert_same_weights(pipeline.transformer, packed_pipeline().transformer)
 
 
 def test_offloading_to_disk_is_refused(tmp_path):

@@ -94,20 +94,29 @@ def test_push_to_hub_and_load_by_revision_and_subfolder(hub, out):
         mx.load(out, subfolder="absent")
 
 
+def test_the_later_modules_of_a_sentence_transformer_come_along(hub, source, out):
+    modules = [{"path": ""}, {"path": "2_Dense"}, {"path": "../elsewhere"}]
+    files = {"modules.json": json.dumps(modules).encode(), "2_Dense/model.safetensors": b"a projection"}
+    hub.commit("someone/embedder", file_bytes(source("llama")) | files | {"other/model.safetensors": b"an export"})
+    notes = mx.quantize_checkpoint("someone/embedder", out, "mxfp4").notes
+    assert files.items() <= file_bytes(out).items()
+    assert notes == ["not copied, as they were not downloaded: other/model.safetensors"]
+
+
 @pytest.mark.parametrize(
     ("kind", "format", "layout"),
     [
         ("llama", "nvfp4", "modelopt"),
         ("gpt2", "mxfp4", "compressed-tensors"),
         ("qwen3_moe", "nvfp4", "compressed-tensors"),
-        ("granitemoe", "mxfp8", "modelopt"),
-        ("gpt_oss", "nvfp4", "compressed-tensors"),
+        pytest.param("granitemoe", "mxfp8", "modelopt", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "nvfp4", "compressed-tensors", marks=pytest.mark.slow),
         ("gpt_oss", "mxfp4", "gpt-oss"),
     ],
 )
 def test_from_pretrained_opens_every_layout_that_we_write(kind, format, layout, source, tmp_path):
     notes = mx.quantize_checkpoint(source(kind), tmp_path / "a", format, layout, shard_size="30kB").notes
-    assert any("drops the global scales" in note for note in notes) == (kind == "qwen3_moe")
+    assert any("drops the global scale" in note for note in notes) == (kind == "qwen3_moe")
     for dtype in ("auto", torch.float32):
         model, expected = from_pretrained(tmp_path / "a", dtype=dtype), mx.load(tmp_path / "a", dtype)
         assert_same_weights(model, expected)
@@ -144,6 +153,14 @@ def test_unmarked_folders_and_explicit_settings_are_left_to_transformers(source,
     assert type(theirs.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
     assert not any(map(is_packed, [*explicit.parameters(), *theirs.parameters()]))
     assert MARK not in theirs.config.to_dict()["quantization_config"]  # So what it writes is not marked as ours.
+
+
+def test_a_model_that_was_cast_to_float8_is_a_source(tmp_path):
+    model = dense_model("llama").to(torch.float8_e4m3fn)
+    model.save_pretrained(tmp_path / "float8")
+    mx.quantize_checkpoint(tmp_path / "float8", tmp_path / "packed", "mxfp4")
+    mx.convert(model.bfloat16(), "mxfp4")
+    assert_same_weights(from_pretrained(tmp_path / "packed"), model)
 
 
 def test_a_later_mark_is_refused(source, out):
@@ -280,7 +297,7 @@ def by_whole_layers(folder, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 @pytest.mark.parametrize("offloaded", [on_disk, on_the_cpu, by_whole_layers])
-@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_an_offloaded_model_converts_and_saves(kind, offloaded, source, tmp_path):
     model, expected = offloaded(source(kind), tmp_path), dense_model(kind)
     logits(model)

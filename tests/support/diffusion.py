@@ -23,6 +23,7 @@ MODELS = {
     ),
     "vae": ("AutoencoderKL", {"block_out_channels": [32], "latent_channels": 4, "shift_factor": 0.0}),
 }
+ABSENT = dict.fromkeys(["tokenizer", "tokenizer_2", "text_encoder_2"])  # The parts that the tiny pipeline lacks.
 
 
 def model_class(kind):
@@ -32,6 +33,16 @@ def model_class(kind):
 def diffusion_model(kind):
     torch.manual_seed(0)
     return model_class(kind)(**MODELS[kind][1]).eval()
+
+
+def flux_pipeline():
+    transformers = pytest.importorskip("transformers")
+    diffusers = pytest.importorskip("diffusers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(vocab_size=64, eos_token_id=2, **sizes))
+    parts = {"transformer": diffusion_model("flux"), "vae": diffusion_model("vae"), "text_encoder": encoder.eval()}
+    return diffusers.FluxPipeline(scheduler=diffusers.FlowMatchEulerDiscreteScheduler(), **parts, **ABSENT)
 
 
 @torch.no_grad()

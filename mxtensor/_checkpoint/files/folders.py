@@ -1,6 +1,7 @@
 """Finds a checkpoint's files: in a folder, on their own, or on the Hugging Face Hub."""
 
 import glob
+import json
 import os
 import re
 from functools import partial
@@ -15,6 +16,7 @@ from mxtensor._model.hosts.transformers import CONFIG
 Location = str | os.PathLike[str]
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+MODULES = "modules.json"  # sentence-transformers' list of what follows the model, such as pooling and a projection.
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 DIFFUSERS_NAMES = tuple(DiffusersHost.weights_stem + end for end in (".safetensors", ".safetensors.index.json", ".bin"))
@@ -51,6 +53,8 @@ def _download(name: str, revision: str | None, subfolder: Path) -> Path:
         folder = Path(fetch(allow_patterns=f"{inside}*", ignore_patterns=[inside + each for each in NOT_DOWNLOADED]))
         if not any((folder / subfolder).glob("*.safetensors")):
             fetch(allow_patterns=[f"{inside}pytorch_model*.bin", inside + DIFFUSERS_NAMES[-1]])
+        if modules := module_folders(folder / subfolder):
+            fetch(allow_patterns=[f"{inside}{glob.escape(module)}/*" for module in modules])
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         # Offline, a cache that `from_pretrained` filled counts as incomplete, for want of a README.
         cached = getattr(error, "snapshot_path", None)
@@ -61,6 +65,15 @@ def _download(name: str, revision: str | None, subfolder: Path) -> Path:
             f"{name} is not a local folder, and fetching it from the Hub failed: {cause}"
         ) from error
     return folder
+
+
+def module_folders(folder: Path) -> list[str]:
+    """The folders of a sentence-transformers model's later modules. Their weights are part of this model."""
+    try:
+        paths = [module["path"] for module in json.loads((folder / MODULES).read_bytes())]
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):  # There is none, or it is another tool's file.
+        return []
+    return [path for path in paths if isinstance(path, str) and re.fullmatch(r"\w[\w.-]*", path)]
 
 
 def left_on_the_hub(location: Location, folder: Path) -> list[str]:

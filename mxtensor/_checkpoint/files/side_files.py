@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mxtensor._checkpoint.files.containers import is_lfs_pointer
-from mxtensor._checkpoint.files.folders import WEIGHT_SUFFIXES
+from mxtensor._checkpoint.files.folders import WEIGHT_SUFFIXES, module_folders
 
 CHECKPOINT_FILES = re.compile(
     r"(config|hf_quant_config)\.json|(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
@@ -41,11 +41,14 @@ def side_files(
     folder: Path, ignored: Collection[Path] = (), inside: Path = Path()
 ) -> Iterator[tuple[Path, str | None]]:
     """The relative path of everything in a folder, with the reason if a copy of the model should not have it."""
+    modules = module_folders(folder)
     for name in sorted(os.listdir(folder / inside)):
         path = folder / inside / name
         if path in ignored:
             continue
         reason = _reason_to_leave(path)
+        if reason == OTHER_WEIGHTS and (inside / name).parts[0] in modules:
+            reason = None
         if reason is None and path.is_dir():
             yield from side_files(folder, ignored, inside / name)
         else:
