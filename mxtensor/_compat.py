@@ -197,6 +197,11 @@ def is_compiling_for_inference() -> bool:
     return not torch.compiler.is_exporting() or (inductor is not None and inductor.V.aot_compilation is True)
 
 
+def library_handle(library: Any) -> int:
+    """What `dlopen` gave for a `ctypes.CDLL`, such as torch's own."""
+    return library._handle
+
+
 def traced_graph(function: Any, inputs: list[torch.Tensor]) -> torch.fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 

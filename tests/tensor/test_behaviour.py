@@ -314,13 +314,13 @@ def test_mistakes_name_their_cause(mistake, error, message):
 
 def test_the_import_is_light_and_survives_a_missing_core():
     program = """
-import sys, warnings, torch
+import ctypes, sys, warnings, torch
+open_library = ctypes.CDLL
+ctypes.CDLL = lambda path, *others: open_library(str(path).replace("libmxtensor_core", "absent"), *others)
 before = set(sys.modules)
 import mxtensor as mx
 heavy = {"transformers", "triton", "torchao", "safetensors", "torch._dynamo"} & (set(sys.modules) - before)
 assert not heavy, heavy
-from mxtensor._backends.cpu import core
-core.LIBRARY = "absent.so"
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     x = torch.ones(2, 32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 
+from mxtensor import _compat
 from mxtensor._backends.cpu import core
 from mxtensor._formats import FORMATS
 
@@ -22,7 +23,7 @@ def register() -> None:
         codes = core.TYPE_CODES[format.name], core.RULE_CODES[format.default_rule]
         sizes = format.padding, format.element.bits, format.block, format.scale.bits // 8
         found.library.mx_declare_format(code, FORMAT_FACTS.pack(*codes, *sizes, format.has_outer_scale))
-    if found.library.mx_register_operators(ctypes.c_void_p(libtorch._handle)):
+    if found.library.mx_register_operators(ctypes.c_void_p(_compat.library_handle(libtorch))):
         _registered.append(found.library)
 
 
