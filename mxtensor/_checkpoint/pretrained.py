@@ -184,7 +184,7 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
     """Lends a packed model the quantizer. `convert` leaves none on it, since other models may share its config."""
     given = inspect.signature(original).bind(model, *args, **kwargs).arguments.get("state_dict")
     own = getattr(model, "hf_quantizer", None)
-    tensors = (model.state_dict() if given is None else given).values()
+    tensors = model.parameters() if given is None else given.values()
     if not isinstance(own, _Quantizer) and (own is not None or not bridge.any_packed(tensors)):
         return original(model, *args, **kwargs)
     quantizer = _Quantizer(MXTensorConfig())

@@ -105,6 +105,13 @@ def test_an_autoencoder_with_the_older_names_for_its_attention(tmp_path):
         assert_same_weights(model, converted("vae", "nvfp4"))
 
 
+def test_push_to_hub(hub):
+    model = converted("flux", "nvfp4")
+    model.push_to_hub("someone/tiny")
+    assert_same_model(from_pretrained("flux", "someone/tiny"), model)
+    assert_same_model(mx.load("someone/tiny"), model)
+
+
 def test_pytorchs_own_files_hold_packed_weights_too(out):
     model = converted("flux", "mxfp4")
     model.save_pretrained(out, safe_serialization=False)

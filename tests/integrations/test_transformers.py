@@ -68,12 +68,14 @@ def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
     assert not any(map(is_packed, from_pretrained(tmp_path / "dense").parameters()))
 
 
-def test_a_model_with_an_adapter_saves_only_that(out):
+def test_a_model_with_an_adapter_saves_only_that(source, tmp_path, out):
     peft = pytest.importorskip("peft")
-    model = converted("llama", "nvfp4")
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    mx.quantize_checkpoint(source("llama"), tmp_path / "base", "nvfp4")
+    model = from_pretrained(tmp_path / "base")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     model.save_pretrained(out)
     assert len(raw_tensors(out)) == 4 and all(".lora_" in name for name in raw_tensors(out))
+    assert_equal(logits(from_pretrained(out)), logits(model))  # It finds its base by itself.
 
 
 def test_push_to_hub_and_load_by_revision_and_subfolder(hub, out):

@@ -164,7 +164,7 @@ def _merge_configs(original: Callable[..., Any], stored: Any, given: Any) -> Any
 @bridge.around(_modeling.ModelMixin, "save_pretrained")
 def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """Lends the quantizer to a model that was packed some other way."""
-    if getattr(model, "hf_quantizer", None) is not None or not bridge.any_packed(model.state_dict().values()):
+    if getattr(model, "hf_quantizer", None) is not None or not bridge.any_packed(model.parameters()):
         return original(model, *args, **kwargs)
     config = MXTensorConfig()
     with bridge.with_attributes(model, hf_quantizer=_Quantizer(config), _internal_dict=model.config):
