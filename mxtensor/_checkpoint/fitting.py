@@ -14,11 +14,11 @@ from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._model.families import OBSOLETE
 from mxtensor._model.limits import MAX_COMPUTED_BYTES
 from mxtensor._model.naming import ModelMap
+from mxtensor._model.places import NUMBER
 from mxtensor._model.weights import Role
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.copies import in_preferred_layout
 
-NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 BELONG_TOGETHER = "check that config.json, or the model, belongs to these weights"
 
 

@@ -22,12 +22,12 @@ from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_ent
 from mxtensor._checkpoint.loading import load_model
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.report import CheckpointReport
-from mxtensor._checkpoint.schemes import writable_layout
+from mxtensor._checkpoint.schemes import writable_layouts
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.servers import own_layout_notes
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
-from mxtensor._checkpoint.writing import Run, check_loadable, write_output
+from mxtensor._checkpoint.writing import Run, check_loadable, in_first_fitting, write_output
 from mxtensor._extras import require
 from mxtensor._formats import Format, takes_static_scale
 from mxtensor._model.naming import ModelMap
@@ -45,7 +45,7 @@ def quantize_checkpoint(
     source: Location,
     target: Location,
     format: Formats | None = None,
-    to: str = "compressed-tensors",
+    to: str | None = None,
     *,
     activations: Formats | None = None,
     include: Filter = None,
@@ -80,23 +80,28 @@ def quantize_checkpoint(
         dry_run: Check the request and report sizes, but write nothing.
         progress: Show a progress bar.
     """
-    layout = writable_layout(to)
+    layouts = writable_layouts(to)
     calibration = from_text(calibration, encoding)
     streams = calibration is None and bits_per_weight is None
     request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
     checkpoint, folder = open_checkpoint(source), Target.at(target, overwrite)
-    _check_request(checkpoint, request, layout, streams)
+    _check_request(checkpoint, request, layouts[-1], streams)
     carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
-    work = _plan(checkpoint, request, layout)
+    work = _plan(checkpoint, request, layouts[-1])
+
+    def laid_out(entries: Mapping[str, Entry], layout: Layout) -> Output:
+        output = plan_output(entries, work.names, layout, checkpoint.config, shard_size)
+        check_loadable(output, work.names, folder)
+        return output
+
     planned = work.entries if calibration is None else as_if_calibrated(work.entries)
-    output = plan_output(planned, work.names, layout, checkpoint.config, shard_size)
-    check_loadable(output, work.names, folder)
+    output = in_first_fitting(layouts, partial(laid_out, planned))
     replacement = folder.replacement([*carried.copies, *output.file_names()], carried.copies)
     if not streams and not dry_run:
         convert_in_memory(checkpoint, work, calibration, bits_per_weight, device)
-        output = plan_output(work.entries, work.names, layout, checkpoint.config, shard_size)
+        output = in_first_fitting(layouts, partial(laid_out, work.entries))
     if dry_run and bits_per_weight is not None:
         output.notes.append("a dry run does not choose layers for the size budget, so these sizes are the least")
     output.copies = carried.copies

@@ -8,10 +8,11 @@ from mxtensor import _compat
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
-from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, plan_output
-from mxtensor._checkpoint.schemes import writable_layout
+from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
+from mxtensor._checkpoint.schemes import writable_layouts
+from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.source import summarized
-from mxtensor._checkpoint.writing import Run, check_loadable, write_output
+from mxtensor._checkpoint.writing import Run, check_loadable, in_first_fitting, write_output
 from mxtensor._model.naming import ModelMap
 from mxtensor._model.offload import Offload
 from mxtensor._tensor import BlockScaledTensor
@@ -20,7 +21,7 @@ from mxtensor._tensor import BlockScaledTensor
 def save(
     model: nn.Module,
     folder: Location,
-    to: str = "compressed-tensors",
+    to: str | None = None,
     *,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
@@ -31,23 +32,30 @@ def save(
         model: Any module.
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
         to: The layout: "compressed-tensors", "modelopt", "gpt-oss", or "mxtensor", which holds any packed tensor.
+            By default "compressed-tensors", or with a warning "mxtensor" if that cannot hold the model.
         shard_size: The size at which a new file is started, in bytes or as text such as "2GB".
         overwrite: Replace the weights and configuration in the folder, and keep its tokenizer and other files.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save takes an nn.Module, not {type(model).__name__}; for tensors use torch.save")
     model = _compat.uncompiled(model)  # torch.compile's wrapper would prefix every name.
-    layout = writable_layout(to)
+    layouts = writable_layouts(to)
     target = Target.at(folder, overwrite, keeps_side_files=True)
     target.check_free()
     with Offload(model).fetched():
         names = ModelMap(model)
     documents = names.host.documents()
-    output = plan_output(_entries(names), names, layout, documents.pop(CONFIG, {}), shard_size)
-    output.documents |= documents
-    check_loadable(output, names, target)
-    write_output(output, target, Run())
-    for note in summarized(output.notes):
+    config = documents.pop(CONFIG, {})
+    entries = _entries(names)
+
+    def write(layout: Layout) -> Output:
+        output = plan_output(entries, names, layout, config, shard_size)
+        output.documents |= documents
+        check_loadable(output, names, target)
+        write_output(output, target, Run())
+        return output
+
+    for note in summarized(in_first_fitting(layouts, write).notes):
         warnings.warn(f"{folder}: {note}", stacklevel=2)
 
 

@@ -54,7 +54,7 @@ class Checkpoint:
         """Its transformers or diffusers model, on the meta device."""
         if is_diffusers_config(self.config):
             return diffusers_skeleton(self.config, self.path, dtype or self.dtype, len(self.entries))
-        return skeleton_of(self.config, self.path, dtype or self.dtype, len(self.entries))
+        return skeleton_of(self.config, self.path, dtype or self.dtype, self.entries)
 
     def skeleton_or_guess(self) -> nn.Module:
         try:

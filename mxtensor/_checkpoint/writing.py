@@ -1,7 +1,8 @@
 """Writes a planned checkpoint one tensor at a time, and puts it in the target's place."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from mxtensor._checkpoint.files.target import Replacement, Target
 from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._checkpoint.fitting import checked_loaders
 from mxtensor._checkpoint.planning import Output
+from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
 from mxtensor._checkpoint.source import assemble
 from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.scales import served_scales, unshared_notes
@@ -30,6 +32,20 @@ class Run:
     errors: dict[str, float] = field(default_factory=dict)  # Fills as entries are read, and is kept with each shard.
     advance: Callable[[str], object] = lambda name: None
     sources: Watch = field(default_factory=Watch)
+
+
+def in_first_fitting(layouts: Sequence[Layout], attempt: Callable[[Layout], Output]) -> Output:
+    """What `attempt` gives for the first layout that does not refuse, with a note on why the one before it did."""
+    layout, *others = layouts
+    try:
+        return attempt(layout)
+    except ValueError as error:
+        if not others:
+            raise
+        reason = re.sub(f"(, or|;) {OWN_LAYOUT}$", "", str(error.__cause__ or error))
+    output = in_first_fitting(others, attempt)
+    output.notes.insert(0, f"this takes the {output.layout.name} layout, which servers do not read, since {reason}")
+    return output
 
 
 def check_loadable(output: Output, names: ModelMap, target: Target) -> None:

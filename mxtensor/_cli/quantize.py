@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", help="a model's folder, a safetensors or PyTorch file, or an id on the Hugging Face Hub")
     add("target", help="a new or empty folder")
     add("--format", type=format_argument, help="the weights' format; without it a packed source only changes layout")
-    add("--to", default="compressed-tensors", metavar="LAYOUT", help=f"{', '.join(WRITABLE)} (default: %(default)s)")
+    add("--to", metavar="LAYOUT", help=f"{', '.join(WRITABLE)} (default: the first, if it holds the model)")
     add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
     add("--calibration", metavar="FILE|self", help="text to run the model on, which loads all of it into memory")
     add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")

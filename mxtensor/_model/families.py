@@ -4,11 +4,29 @@ import re
 
 # Roles.
 HEAD_NAMES = {"lm_head", "embed_out", "output_layer"}
-TOP_LEVEL_HEAD_NAMES = {"head", "output", "classifier", "score"}
-ROUTER = re.compile(r"(^|\.)router[. ]|Router$")  # Searched in a module's path and class, with a space between.
-GATE_NAMES = {"gate", "router", "gating", "wg", "shared_expert_gate"}  # Routers, if there are experts beside them.
+TOP_LEVEL_HEAD_NAMES = {"head", "output", "classifier", "score", "heads.head"}
+TASK_HEAD = re.compile(r"(pre_)?classifier|qa_outputs|score|(\w+_)?head")  # Among a model's own children.
+# These two are searched in a module's name and class, with a space between.
+ROUTER = re.compile(r"^(\w+_)?router(_\w+)? |Router$")
+MIXER = re.compile(r"attn|[aA]ttention|Mixer$")
+# Routers, if there are experts beside them.
+GATE_NAMES = {"gate", "router", "gating", "wg", "shared_expert_gate", "moe_gate", "gating_network", "gate_network"}
+ADAPTER = re.compile(r"lora(_\w+)?|modules_to_save")
+FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 EMBEDDING = re.compile(r"(^|_)(emb|embed|embeds|embedding|embeddings)(_|$)|^(wte|wpe|shared)$|attention_bias$")
 INPUTS_FIRST_CLASSES = {"Conv1D"}  # Linear layers whose weight is (in, out), as in GPT-2.
+
+# Language models that see or hear.
+LANGUAGE_NAMES = {"language_model", "llm", "embed_tokens", "tok_embeddings", "wte", *HEAD_NAMES}
+TOKEN_TABLE = re.compile(r"embed_tokens|(tok_|word_)?embeddings|wte|embed_in|shared")
+SENSE = re.compile(r"vision|visual|image|video|audio|speech|sound|acoustic|codec|^vq|^vit|perceiver|qformer|tokenizer")
+TOWER = re.compile(
+    r"visual|vpm|apm|vit|vq_?model|(image|audio)_embed"
+    r"|(vision|visual|image|video|audio|speech|sound)_(tower|model|encoder|backbone|tokenizer)"
+)
+PROJECTOR = re.compile(
+    r"projector|connector|resampler|aligner|merger|^mlp1$|^mm_|modal|(^|_)(vision|visual|image|video|audio|vit)(_|$)"
+)
 
 # Experts.
 EXPERTS = re.compile("expert|grouped|moe( |$)", re.IGNORECASE)  # In a stack's module's name, class, or own name.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")  # Of a layer or an expert.
 ONE_EXPERT = re.compile(r"(?P<block>.*\.|)(?P<expert>\d+)\.((?P<layer>[^.]+)\.)?(?P<kind>weight|bias)")
 
 

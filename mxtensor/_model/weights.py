@@ -7,6 +7,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from mxtensor._model import families
+from mxtensor._model.exemptions import Exemption, Exemptions, Part
+from mxtensor._model.hosts.transformers import is_transformers_model
 from mxtensor._model.memory import release_file_pages
 from mxtensor._model.products import calls_grouped_mm
 from mxtensor._tensor import BlockScaledTensor
@@ -25,6 +27,14 @@ class Role(Enum):
     UNSUPPORTED = "its layer has no packed kernel"
 
 
+# The roles that only a layer's place in the model tells.
+PART_ROLES = {
+    (Role.LINEAR, Part.HEAD): Role.HEAD,
+    (Role.LINEAR, Part.ROUTER): Role.ROUTER,
+    (Role.UNKNOWN, Part.ROUTER): Role.ROUTER,
+}
+
+
 class Use(NamedTuple):
     """One place in the model that holds a weight."""
 
@@ -33,10 +43,20 @@ class Use(NamedTuple):
     attribute: str
     role: Role
     axis: int  # The input axis, along which blocks run.
+    exemption: Exemption | None = None
+    in_transformers_model: bool = False
 
     @property
     def layer(self) -> str:
         return self.name.removesuffix(".weight")
+
+    @property
+    def scope(self) -> str:
+        """The path of the part that it belongs to, such as a whole tower, or else of its own layer."""
+        stands_alone = self.role in (Role.EMBEDDING, Role.UNKNOWN)
+        if self.exemption is None or (stands_alone and self.exemption.part is not Part.ADAPTER):
+            return self.layer
+        return self.exemption.scope
 
 
 @dataclass(frozen=True)
@@ -73,40 +93,20 @@ class Weight:
 
 def find_weights(model: nn.Module) -> list[Weight]:
     modules = dict(model.named_modules(remove_duplicate=False))
-    heads = {id(head) for module in modules.values() if (head := _declared_head(module)) is not None}
+    exemptions = Exemptions(modules)
+    hosted = {id(each) for module in modules.values() if is_transformers_model(module) for each in module.modules()}
     uses: dict[int, list[Use]] = {}
     for path, module in modules.items():
         for attribute, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
             if nn.parameter.is_lazy(tensor) or tensor.dim() < 2:
                 continue
-            role, axis = _classify(path, module, attribute, tensor)
-            if role in (Role.LINEAR, Role.UNKNOWN) and _is_router(path, modules):
-                role = Role.ROUTER
-            elif role is Role.LINEAR and (id(module) in heads or _is_named_as_head(path)):
-                role = Role.HEAD
             name = f"{path}.{attribute}" if path else attribute
-            uses.setdefault(id(tensor), []).append(Use(name, module, attribute, role, axis))
+            role, axis = _classify(path, module, attribute, tensor)
+            exemption = exemptions.of(name)
+            role = PART_ROLES.get((role, exemption.part), role) if exemption else role
+            use = Use(name, module, attribute, role, axis, exemption, id(module) in hosted)
+            uses.setdefault(id(tensor), []).append(use)
     return [Weight(tuple(shared)) for shared in uses.values()]
-
-
-def _declared_head(module: nn.Module) -> nn.Module | None:
-    return module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None  # type: ignore[operator]
-
-
-def _is_named_as_head(path: str) -> bool:
-    return path.rpartition(".")[2] in families.HEAD_NAMES or path in families.TOP_LEVEL_HEAD_NAMES
-
-
-def _is_router(path: str, modules: dict[str, nn.Module]) -> bool:
-    parent, _, leaf = path.rpartition(".")
-    if families.ROUTER.search(f"{path} {type(modules[path]).__name__}"):
-        return True
-    if leaf not in families.GATE_NAMES:
-        return False
-    # A dense MLP may have a `gate` too, so look for experts beside it.
-    block = modules[parent]
-    has_experts = any("expert" in name for name, _ in block.named_children())
-    return has_experts or any(tensor.dim() == 3 for tensor in block.parameters())
 
 
 def _classify(path: str, module: nn.Module, attribute: str, tensor: Tensor) -> tuple[Role, int]:

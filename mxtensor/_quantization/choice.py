@@ -6,6 +6,8 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from mxtensor._formats import FLOAT_DTYPES, Format
+from mxtensor._model.exemptions import Part
+from mxtensor._model.fused import fused_sets
 from mxtensor._model.weights import Role, Use, Weight
 from mxtensor._tensor import BlockScaledTensor
 
@@ -52,34 +54,94 @@ class Matcher:
     def names(self, weight: Weight) -> bool:
         """Whether it picks out this very layer, rather than everything under some module."""
         specific = [pattern for pattern in self.patterns if pattern.rpartition(".")[2].strip("*")]
-        return any(
-            self._accepts(use) or any(fnmatchcase(name, p) for p in specific for name in (use.name, use.layer))
-            for use in weight.uses
+        return self.singles_out(weight) or any(
+            fnmatchcase(name, p) for p in specific for use in weight.uses for name in (use.name, use.layer)
         )
 
+    def singles_out(self, weight: Weight) -> bool:
+        return any(self._accepts(use) or any(_singles_out(p, use) for p in self.patterns) for use in weight.uses)
 
-def skip_reasons(weights: Sequence[Weight], include: Filter, exclude: Filter) -> dict[str, str]:
+
+def _singles_out(pattern: str, use: Use) -> bool:
+    """Whether a pattern matches a weight's part of the model, and would not match just any layer beside that."""
+    neighbour = f"{use.scope.rpartition('.')[0]}.\0.weight".removeprefix(".")
+    return matches(pattern, use.name) and not matches(pattern, neighbour)
+
+
+def skip_reasons(
+    weights: Sequence[Weight], include: Filter, exclude: Filter, format: Formats | None = None
+) -> dict[str, str]:
     """Why each weight that stays as it is does so, by name."""
     included, excluded = Matcher("include", include, weights), Matcher("exclude", exclude, weights)
-    reasons = {weight.name: _skip_reason(weight, included, excluded) for weight in weights}
-    return {name: reason for name, reason in reasons.items() if reason is not None}
+    formats = formats_by_weight("format", format, weights)
+    defaults = {weight.name: _default_reason(weight, formats.get(weight.name)) for weight in weights}
+    defaults |= _beside_float32(weights, defaults)
+    own_patterns = _own_patterns(format, [weight for weight in weights if defaults[weight.name] is None])
+    reasons = {}
+    for weight in weights:
+        default = defaults[weight.name]
+        is_waived = default is None or _is_asked_for(weight, included, own_patterns)
+        if reason := _skip_reason(weight, included, excluded, None if is_waived else default):
+            reasons[weight.name] = reason
+    return reasons
 
 
-def _skip_reason(weight: Weight, included: Matcher, excluded: Matcher) -> str | None:
-    tensor, role = weight.tensor, weight.role
+def _default_reason(weight: Weight, format: Format | None) -> str | None:
+    """Why a weight stays dense unless it is asked for."""
+    parts = [use.exemption.part.value for use in weight.uses if use.exemption]
+    if weight.role not in (Role.LINEAR, Role.EXPERTS) and not _is_adapter(weight):
+        return weight.role.value
+    if parts:
+        return parts[0]
+    inputs = weight.tensor.shape[weight.axis]
+    if format and inputs < format.padding and weight.uses[0].in_transformers_model:
+        return f"its {inputs} inputs are fewer than a block of {format.block}"
+    return None
+
+
+def _beside_float32(weights: Sequence[Weight], defaults: Mapping[str, str | None]) -> dict[str, str]:
+    """Servers refuse a fused set that is packed only in part."""
+    kept = {weight.name for weight in weights if defaults[weight.name] == Part.FLOAT32.value}
+    return {
+        name: "servers fuse it with a layer that the model keeps in float32"
+        for members in fused_sets(defaults if kept else ())
+        if kept.intersection(members)
+        for name in members
+        if defaults[name] is None
+    }
+
+
+def _is_adapter(weight: Weight) -> bool:
+    return any(use.exemption and use.exemption.part is Part.ADAPTER for use in weight.uses)
+
+
+def _own_patterns(format: Formats | None, usual: Sequence[Weight]) -> list[str]:
+    """The patterns that would do nothing, unless they were meant for weights that stay dense by default."""
+    patterns = format if isinstance(format, Mapping) else ()
+    return [p for p in patterns if not any(matches(p, use.name) for weight in usual for use in weight.uses)]
+
+
+def _is_asked_for(weight: Weight, included: Matcher, own_patterns: Sequence[str]) -> bool:
+    if any(_singles_out(pattern, use) for pattern in own_patterns for use in weight.uses):
+        return True
+    if _is_adapter(weight):  # It lies under the layer that it adapts, so whatever names that layer covers it too.
+        return included.singles_out(weight)
+    return included.names(weight) if weight.role in (Role.ROUTER, Role.UNKNOWN) else included.given
+
+
+def _skip_reason(weight: Weight, included: Matcher, excluded: Matcher, default: str | None) -> str | None:
+    tensor = weight.tensor
     if isinstance(tensor, BlockScaledTensor):
         return f"already packed as {tensor.format}"
     if excluded.covers(weight):
         return "matched by exclude"
     if included.given and not included.covers(weight):
         return "not matched by include"
-    if role is Role.UNSUPPORTED:
+    if weight.role is Role.UNSUPPORTED:
         return f"{type(weight.uses[0].module).__name__} has no packed kernel"
-    if (role in (Role.HEAD, Role.EMBEDDING) and not included.given) or (
-        role in (Role.ROUTER, Role.UNKNOWN) and not included.names(weight)
-    ):
+    if default is not None:
         tie = f", tied to {weight.uses[-1].name}" if len(weight.uses) > 1 else ""
-        return f"{role.value}{tie}; name it in include to convert it"
+        return f"{default}{tie}; name it in include to convert it"
     if len({use.axis for use in weight.uses}) > 1:
         return "tied between layers that read it along different axes"
     if tensor.dtype not in FLOAT_DTYPES:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._model.fused import sharing_sets
+from mxtensor._model.hosts.transformers import stored_together
 from mxtensor._model.weights import Weight, find_weights
 from mxtensor._quantization.plan import Job
 from mxtensor._quantization.scales import covering_scale, has_matrix_scales, matrix_maxima, with_global_scale
@@ -48,7 +49,10 @@ class Packer:
 
     @staticmethod
     def in_module(model: nn.Module, jobs: Iterable[Job] = ()) -> Packer:
-        return Packer({w.name: Source.of(w) for w in find_weights(model)}, {job.name: job for job in jobs})
+        store = {weight.name: Source.of(weight) for weight in find_weights(model)}
+        firsts = stored_together(model, store)  # A file has one global scale for them.
+        store = {name: source._replace(layer=firsts.get(name, name)) for name, source in store.items()}
+        return Packer(store, {job.name: job for job in jobs})
 
     def _format(self, name: str) -> Any:
         return self.jobs[name].format if name in self.jobs else self.store[name].format

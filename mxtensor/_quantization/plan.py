@@ -65,7 +65,9 @@ def plan(model: nn.Module, request: Request) -> Plan:
     activations = formats_by_weight("activations", request.activations, weights)
     heads = [] if request.head is None else _heads(weights)
     formats |= formats_by_weight("head", request.head, heads)
-    reasons = skip_reasons(weights, request.include, request.exclude) | dict.fromkeys(head.name for head in heads)
+    reasons = skip_reasons(weights, request.include, request.exclude, request.format)
+    for head in heads:
+        reasons.pop(head.name, None)
     reasons |= skip_reasons(heads, "*" if heads else None, None)
     planned = Plan([], {})
     for weight in weights:

@@ -55,7 +55,8 @@ def convert(
     _check_model(model)
     report = Report(as_recipe(recipe))
     weights = find_weights(model)
-    report.skipped = skip_reasons([_LocalWeight(weight.uses) for weight in weights], include, exclude)
+    served = format_of(report.recipe) if report.recipe.quantization_aware else None
+    report.skipped = skip_reasons([_LocalWeight(weight.uses) for weight in weights], include, exclude, served)
     chosen: list[tuple[Weight, list[Use]]] = []
     attention_outputs = {id(each.out_proj) for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     for weight in weights:

@@ -218,12 +218,15 @@ def test_non_finite_weights_are_named(format, value, llama, out):
     ("options", "message"),
     [
         ({}, "needs a format"),
-        ({"format": "mxfp6_e2m3"}, "compressed-tensors stores nvfp4, mxfp4, mxfp8, but .* --to mxtensor"),
+        (
+            {"format": "mxfp6_e2m3", "to": "compressed-tensors"},
+            "compressed-tensors stores nvfp4, mxfp4, mxfp8, but .* --to mxtensor",
+        ),
         ({"format": "mxfp4", "to": "modelopt"}, "modelopt stores nvfp4, mxfp8"),
         ({"format": "nvfp4", "activations": "mxfp8", "to": "modelopt"}, "modelopt has no scheme"),
         ({"format": "mxfp4", "to": "gpt-oss"}, "only for gpt-oss models"),
         ({"format": "mxfp4", "to": "quark"}, "cannot write the layout 'quark'"),
-        ({"format": "nvfp4", "activations": "nvfp4"}, "needs a calibrated scale"),
+        ({"format": "nvfp4", "activations": "nvfp4", "to": "compressed-tensors"}, "needs a calibrated scale"),
         ({"format": "nvfp4", "method": "gptq"}, "needs calibration data"),
         ({"format": "nvfp4", "method": "best"}, "unknown method"),
         ({"format": "nvfp4", "exclude": "mlp"}, "matches no weight"),
@@ -249,7 +252,7 @@ def test_save_refuses_what_a_layout_would_change(width, arguments, message, out)
     model = plain_model(width)
     model[0].weight = nn.Parameter(mx.quantize(varied(96, width), *arguments), False)
     with pytest.raises(ValueError, match=message):
-        mx.save(model, out)
+        mx.save(model, out, "compressed-tensors")
     mx.save(model, out, "mxtensor")
     assert_same_weights(mx.load(out, model=plain_model(width)), model)
 

@@ -285,7 +285,7 @@ def test_weights_that_a_layout_has_no_names_for_stay_dense(tmp_path, out):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
     transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**sizes)).save_pretrained(tmp_path / "in")
-    reasons = mx.quantize_checkpoint(tmp_path / "in", out, "mxfp8").skipped
+    reasons = mx.quantize_checkpoint(tmp_path / "in", out, "mxfp8", "compressed-tensors").skipped
     assert any(name.endswith("in_proj_weight") and "named layers" in reason for name, reason in reasons.items())
     assert is_packed(mx.load(out).head.mlp.fc1.weight)
 

@@ -13,6 +13,11 @@ WRITABLE = {layout.name: layout for layout in (CompressedTensors(), ModelOpt(), 
 BY_METHOD = {layout.method: layout for layout in (*WRITABLE.values(), Quark(), TorchAO(), BlockFP8())}
 
 
+def writable_layouts(name: str | None) -> list[Layout]:
+    """The layouts to try in turn: the one that was asked for, or else the usual one and then ours."""
+    return [writable_layout(each) for each in ([CompressedTensors.name, Native.name] if name is None else [name])]
+
+
 def writable_layout(name: str) -> Layout:
     key = str(name).lower().replace("_", "-")
     if key not in WRITABLE:

@@ -2,8 +2,11 @@
 
 import copy
 import json
+import re
+import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +17,30 @@ from mxtensor import _compat
 from mxtensor._extras import require
 from mxtensor._model.hosts.plain import Host
 from mxtensor._model.limits import TooLarge, limited_building
-from mxtensor._model.places import ONE_EXPERT, Place, Slab
+from mxtensor._model.places import NUMBER, ONE_EXPERT, Place, Slab
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 # Conversions after which a weight's inputs still run along the same axis.
-KEEP_AXES = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope"}
+KEEP_AXES = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope", "Inkling2LoopDequantizeExperts"}
+
+# The tasks of language models, as transformers' tables of classes name them.
+LANGUAGE_TASKS = ("CAUSAL_LM", "MASKED_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM")
+# Where several classes fit a checkpoint equally well, these tasks are the likeliest.
+USUAL_TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "SEQUENCE_CLASSIFICATION")
+TASK_TABLE = re.compile(r"MODEL_FOR_\w+_MAPPING")
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    """Asking imports no library."""
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def has_language_task(model: Any) -> bool:
+    """Whether it writes text, or is the body of a model that does."""
+    auto = require("transformers.models.auto.modeling_auto", "transformers")
+    tables = (getattr(auto, f"MODEL_FOR_{task}_MAPPING_NAMES", ()) for task in LANGUAGE_TASKS)
+    return any(model.config.model_type in table for table in tables) or model.can_generate()
 
 
 class UnknownModel(ValueError):
@@ -94,7 +115,14 @@ class TransformersHost(Host):
     def documents(self) -> dict[str, Any]:
         config = json.loads(self.model.config.to_json_string())
         config.pop("quantization_config", None)
-        config |= {"architectures": [type(self.model).__name__], "dtype": str(self.model.dtype).removeprefix("torch.")}
+        # A loader that lacks the model's own class takes the one that it derives from.
+        own = type(self.model)
+        base = next(each for each in own.__mro__ if each.__module__.startswith("transformers."))
+        classes = [own] if base is own or base.__name__.endswith("PreTrainedModel") else [own, base]
+        config |= {
+            "architectures": [each.__name__ for each in classes],
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+        }
         if not self.model.can_generate():
             return {CONFIG: config}
         return {CONFIG: config, GENERATION_CONFIG: json.loads(self.model.generation_config.to_json_string())}
@@ -117,9 +145,23 @@ class TransformersHost(Host):
         for table, name, old in pending:
             blank = torch.empty_like(old, device=device or "cpu")
             table[name] = nn.Parameter(blank, old.requires_grad) if isinstance(old, nn.Parameter) else blank
+        for module in self.model.modules() if pending else ():
+            # Some initializers write through `.data`, which does not show that a tensor was loaded.
+            if all(hasattr(tensor, "_is_hf_initialized") for tensor in chain(module.parameters(), module.buffers())):
+                module._is_hf_initialized = True
         if pending:
             self.model.initialize_weights()
         super().finish_loading(loaded, device)
+
+
+def stored_together(model: Any, names: Collection[str]) -> dict[str, str]:
+    """For each weight that the model's checkpoints hold in one tensor with others, the first of them."""
+    if not is_transformers_model(model):
+        return {}
+    rules = require("transformers.conversion_mapping", "transformers").get_model_conversion_mapping(model)
+    splits = [rule for rule in rules if len(rule.source_patterns) == 1 < len(rule.target_patterns)]
+    firsts = [(rule, name) for rule in splits for name in names if rule.target_patterns[0] in name]
+    return {other: name for rule, name in firsts for other in Converter(rule, model).made_with(name)}
 
 
 def parse_config(config: Mapping[str, Any], origin: object) -> Any:
@@ -153,16 +195,58 @@ def _without_hub_kernels(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def skeleton_of(contents: Mapping[str, Any], origin: object, dtype: torch.dtype, tensors: int = 0) -> nn.Module:
-    """From the contents of config.json alone. The more `tensors` are stored, the larger the model may be."""
+def skeleton_of(
+    contents: Mapping[str, Any], origin: object, dtype: torch.dtype, stored: Collection[str] = ()
+) -> nn.Module:
+    """From the contents of config.json, and the names of the `stored` tensors: the more, the larger it may be."""
     config = parse_config(contents, origin)
     transformers = require("transformers", "transformers")
-    named = [getattr(transformers, str(name), None) for name in config.architectures or []]
-    usual = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING]
-    for candidate in named + [mapping[type(config)] for mapping in usual if type(config) in mapping]:
-        if isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel):
-            return _build(candidate, config, dtype, origin, tensors)
+    names = [str(name) for name in config.architectures or []]
+
+    def build(model_class: type) -> nn.Module:
+        return _build(model_class, copy.deepcopy(config), dtype, origin, len(stored))
+
+    for named in (getattr(transformers, name, None) for name in names):
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return build(named)
+    if classes := _classes_for(config, names):
+        return _best_fitting(classes, build, stored) if stored else build(classes[0])
     raise UnknownModel(f"transformers has no class for the {config.model_type} model in {origin}")
+
+
+def _classes_for(config: Any, names: list[str]) -> list[type]:
+    """Its classes for every task. Those for the task in one of `names` come first, and the bare body last."""
+    auto = require("transformers.models.auto.modeling_auto", "transformers")
+    tasks = [f"MODEL_FOR_{task}_MAPPING" for task in USUAL_TASKS]
+    tasks += [*sorted(filter(TASK_TABLE.fullmatch, vars(auto))), "MODEL_MAPPING"]
+    found = [table[type(config)] for task in tasks if type(config) in (table := getattr(auto, task))]
+    classes = dict.fromkeys(each for entry in found for each in (entry if isinstance(entry, tuple) else [entry]))
+    suffixes = tuple(f"For{name.rpartition('For')[2]}" for name in names)
+    return sorted(classes, key=lambda each: not each.__name__.endswith(suffixes))
+
+
+def _best_fitting(classes: list[type], build: Callable[[type], nn.Module], stored: Collection[str]) -> nn.Module:
+    """The first model that lacks the fewest kinds of tensor, and then leaves the fewest unused."""
+    examples = {NUMBER.sub("*", name): name for name in stored}.values()
+
+    def misfit(model: nn.Module) -> tuple[int, int]:
+        host = TransformersHost(model)
+        places = [host.place(name) for name in examples]
+        filled = {id(host.tensors[place.name]) for place in places if place}
+        kinds = {NUMBER.sub("*", name) for name in host.tensors}
+        kinds -= {NUMBER.sub("*", name) for name, tensor in host.tensors.items() if id(tensor) in filled}
+        return len(kinds), places.count(None)
+
+    models = []
+    errors = []
+    for each in classes:
+        try:
+            models.append(build(each))
+        except ValueError as error:  # A task may need settings that this configuration lacks.
+            errors.append(error)
+    if not models:
+        raise errors[0]
+    return min(models, key=misfit)
 
 
 def _build(model_class: Any, config: Any, dtype: torch.dtype, origin: object, tensors: int) -> nn.Module:
