@@ -71,7 +71,7 @@ def test_a_compiled_float32_moe_keeps_its_experts_packed():
         assert_product(compiled(x), block(x))
         with torch.profiler.profile() as profile:
             compiled(x)
-    assert {event.name for event in profile.events() if "mxtensor" in event.name} == {"mxtensor::product"}
+    assert {event.name for event in profile.events() if "mxtensor" in event.name} == {"mxtensor::frozen_product"}
 
 
 def test_embeddings_heads_and_routers_wait_to_be_named():

@@ -91,6 +91,7 @@ def test_forked_data_loader_workers_compute_and_return_packed_tensors(two_thread
 
 
 @linux_only
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_calls():
     w, x = varied(64, 256), varied(16, 256, dtype=torch.bfloat16)
 

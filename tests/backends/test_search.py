@@ -130,6 +130,7 @@ def launch_search(format):
 @pytest.mark.parametrize(
     "arch", [pytest.param(arch, marks=() if arch == "sm_90" else pytest.mark.slow) for arch in CARDS]
 )
+@pytest.mark.slow
 def test_the_triton_kernel_compiles_without_spilling(arch, format):
     (kernel,) = compiled(arch, launch_search, format)
     kernel.check()

@@ -42,6 +42,7 @@ def test_the_cpu_mode_runs_every_model(tmp_path, capfd):
     assert len(re.findall(r"(?:eager|compiled|tokens)" + FIGURES, out)) == 6
 
 
+@pytest.mark.slow
 def test_the_tests_for_a_card_are_found_without_the_cpu_core():
     hide = "from mxtensor._backends.cpu import core; core.load = lambda: 'there is no core'"
     code = f"import sys, pytest; {hide}; sys.exit(pytest.main(['-q', '--collect-only', '-k', 'cuda', *{gpu.TESTS}]))"

@@ -32,6 +32,7 @@ def assert_matches(p, setting=None):
 
 @pytest.mark.parametrize("arch", BOTH_WARPS)
 @pytest.mark.parametrize("name", MAIN_FORMATS)
+@pytest.mark.slow_without_a_card
 def test_every_code_under_every_scale_decodes_exactly(name, arch):
     format = FORMATS[name]
     # A row for each scale, and one code in each column, moved along from row to row to meet every position.

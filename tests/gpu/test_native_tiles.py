@@ -107,6 +107,7 @@ MX_PAIRS = [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4")]
 EXAMPLES = 25 if DEVICE == "cuda" else 5
 
 
+@pytest.mark.slow_without_a_card
 def test_several_tiles_a_block_and_laps_of_the_ring(engine):
     p = Product(varied(259, 544, dtype=BF16), packed("mxfp4", 8, 544), Epilogue(BF16, varied(8)), a_format=MXFP8)
     with mock.patch.object(_compat, "reserved_processors", lambda: 1000):
@@ -199,6 +200,7 @@ def test_a_small_row_is_not_lost_among_others(engine):
     places=st.lists(st.integers(0, 383), min_size=2, max_size=2, unique=True),
     mean=st.sampled_from([0, 0, 2]),
 )
+@pytest.mark.slow_without_a_card
 def test_the_bound_holds_on_both_sides_of_a_doubt(sizes, places, mean):
     x, w = torch.randn(16, 384) + mean, torch.randn(16, 384) + mean
     x[:, places] = 2 ** sizes[0]
@@ -240,6 +242,7 @@ def test_a_block_of_zeros_under_a_large_scale_hides_nothing(engine):
         assert_product(run(matmul.FP8_KERNEL.run, p), expected(p))
 
 
+@pytest.mark.slow_without_a_card
 def test_the_first_use_check_covers_the_exact_route_too():
     with as_on(90):
         card = describe_device(torch.device(DEVICE, 0))
@@ -256,8 +259,8 @@ def test_only_doubted_tiles_are_computed_again(engine):
     p = Product(x.bfloat16(), packed("mxfp8", values=w), Epilogue(BF16), a_format=MXFP8)
     prepare_launch = matmul._prepare_launch
 
-    def doubling_repairs(plan, is_e4m3, bias, alpha, beta):
-        return prepare_launch(plan, is_e4m3, bias, alpha if is_e4m3 else 2 * alpha, beta)
+    def doubling_repairs(plan, is_e4m3, epilogue):
+        return prepare_launch(plan, is_e4m3, epilogue if is_e4m3 else epilogue._replace(alpha=2 * epilogue.alpha))
 
     with mock.patch.object(matmul, "_prepare_launch", doubling_repairs):
         out = run(matmul.FP8_KERNEL.run, p)
@@ -357,6 +360,7 @@ def test_mixed_products_over_laps_of_the_ring_and_with_the_depth_split(splits):
 
 
 @pytest.mark.parametrize("kernel", [decode.KERNEL, mixed.KERNEL, matmul.FP8_KERNEL], ids=lambda k: f"{k.name}-{DEVICE}")
+@pytest.mark.slow_without_a_card
 def test_a_prepared_product_keeps_no_tensor_alive_and_reads_new_ones(kernel):
     def example():
         offsets = torch.tensor([torch.randint(9, ()), 9], dtype=torch.int32)

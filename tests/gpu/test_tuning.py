@@ -310,6 +310,7 @@ def test_without_a_gpu_the_command_says_so(capsys, monkeypatch):
     assert "on a GPU, and torch sees none" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_real_kernels_take_part(monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():

@@ -315,8 +315,10 @@ def test_mistakes_name_their_cause(mistake, error, message):
 def test_the_import_is_light_and_survives_a_missing_core():
     program = """
 import ctypes, sys, warnings, torch
-open_library = ctypes.CDLL
-ctypes.CDLL = lambda path, *others: open_library(str(path).replace("libmxtensor_core", "absent"), *others)
+class WithoutCore(ctypes.CDLL):
+    def __init__(self, path, *others):
+        super().__init__(str(path).replace("libmxtensor_core", "absent"), *others)
+ctypes.CDLL = WithoutCore
 before = set(sys.modules)
 import mxtensor as mx
 heavy = {"transformers", "triton", "torchao", "safetensors", "torch._dynamo"} & (set(sys.modules) - before)
