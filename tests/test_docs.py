@@ -29,7 +29,7 @@ def test_self_contained_examples(page):
 
 
 def test_checkpoint_examples(tmp_path, monkeypatch):
-    transformers, gguf = pytest.importorskip("transformers"), pytest.importorskip("gguf")
+    gguf = pytest.importorskip("gguf")
     monkeypatch.chdir(tmp_path)
     name = save_with_tokenizer(tiny_model("llama"), tmp_path / "original")
     *model_examples, gguf_example = (text.replace(HUB_MODEL, name) for text in examples("checkpoints"))
@@ -46,13 +46,8 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
         writer.write_tensors_to_file()
         writer.close()
 
-    names = {"torch": torch, "name": name, "net": net, "Net": lambda: torch.nn.Linear(32, 4)}
-    names |= {
-        "AutoModelForCausalLM": transformers.AutoModelForCausalLM,
-        "q": q,
-        "writer": writer,
-        "finish": finish_file,
-    }
+    names = {"torch": torch, "net": net, "Net": lambda: torch.nn.Linear(32, 4)}
+    names |= {"q": q, "writer": writer, "finish": finish_file}
     exec("\n".join([*model_examples, gguf_example.replace("tensors = ", "finish(); tensors = ")]), names)
     assert torch.equal(names["net"].weight, net.weight) and torch.equal(names["tensors"]["blk.0.ffn_up.weight"], q)
     assert isinstance(names["model"].model.layers[0].mlp.up_proj.weight, mx.NVFP4Tensor)

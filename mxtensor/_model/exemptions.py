@@ -105,9 +105,11 @@ def _output_heads(modules: Modules) -> Iterator[str]:
 
 def _task_heads(modules: Modules) -> Iterator[str]:
     """What a model for a task adds to its body."""
-    declared = {id(_answer(module, "get_classifier")) for module in modules.values()}  # As in timm.
+    answers = [_answer(module, "get_classifier") for module in modules.values()]  # As in timm.
+    declared = {id(head) for answer in answers for head in (answer if isinstance(answer, tuple) else [answer])}
     for path, module in modules.items():
-        if path and id(module) in declared:
+        is_known = families.TASK_HEAD_CLASS.fullmatch(f"{type(module).__module__}.{type(module).__name__}")
+        if path and (id(module) in declared or is_known):
             yield path
         is_model = is_transformers_model(module)
         if path and not is_model:

@@ -6,6 +6,7 @@ import re
 HEAD_NAMES = {"lm_head", "embed_out", "output_layer"}
 TOP_LEVEL_HEAD_NAMES = {"head", "output", "classifier", "score", "heads.head"}
 TASK_HEAD = re.compile(r"(pre_)?classifier|qa_outputs|score|(\w+_)?head")  # Among a model's own children.
+TASK_HEAD_CLASS = re.compile(r"sentence_transformers\..*\.Dense")  # The library saves it by itself, as dense.
 # These two are searched in a module's name and class, with a space between.
 ROUTER = re.compile(r"^(\w+_)?router(_\w+)? |Router$")
 MIXER = re.compile(r"attn|[aA]ttention|Mixer$")
