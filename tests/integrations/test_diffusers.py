@@ -62,7 +62,9 @@ def test_quantize_at_load_then_save_and_load_again(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("format", "layout"), [("nvfp4", "compressed-tensors"), ("fp8", "mxtensor")])
+@pytest.mark.parametrize(
+    ("format", "layout"), [("nvfp4", "compressed-tensors"), pytest.param("fp8", "mxtensor", marks=pytest.mark.slow)]
+)
 def test_a_streamed_checkpoint_and_a_saved_model_open_in_both_ways(kind, format, layout, tmp_path):
     diffusion_model(kind).save_pretrained(tmp_path / "dense")
     expected = converted(kind, format)
@@ -75,6 +77,7 @@ def test_a_streamed_checkpoint_and_a_saved_model_open_in_both_ways(kind, format,
         assert_same_model(mx.load(tmp_path, subfolder=folder), expected, global_scale_steps=1)
 
 
+@pytest.mark.slow
 def test_what_a_model_keeps_in_float32_stays_so(tmp_path):
     diffusion_model("wan").save_pretrained(tmp_path / "dense")
     dense = from_pretrained("wan", tmp_path / "dense", torch_dtype=torch.bfloat16)
@@ -105,6 +108,7 @@ def test_an_autoencoder_with_the_older_names_for_its_attention(tmp_path):
         assert_same_weights(model, converted("vae", "nvfp4"))
 
 
+@pytest.mark.slow
 def test_push_to_hub(hub):
     model = converted("flux", "nvfp4")
     model.push_to_hub("someone/tiny")
@@ -112,12 +116,14 @@ def test_push_to_hub(hub):
     assert_same_model(mx.load("someone/tiny"), model)
 
 
+@pytest.mark.slow
 def test_pytorchs_own_files_hold_packed_weights_too(out):
     model = converted("flux", "mxfp4")
     model.save_pretrained(out, safe_serialization=False)
     assert_same_model(from_pretrained("flux", out, use_safetensors=False), model)
 
 
+@pytest.mark.slow
 def test_a_class_that_diffusers_lacks_is_never_looked_for_elsewhere(out):
     mx.save(converted("flux", "nvfp4"), out)
     config = json.loads((out / "config.json").read_text())
@@ -127,7 +133,7 @@ def test_a_class_that_diffusers_lacks_is_never_looked_for_elsewhere(out):
             mx.load(out)
 
 
-@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, pytest.param(torch.float8_e5m2, marks=pytest.mark.slow)])
 def test_a_single_file_of_plain_float8_is_a_source(dtype, tmp_path):
     expected, file = diffusion_model("flux"), tmp_path / "flux-fp8.safetensors"
     expected.save_config(tmp_path / "config")
@@ -236,6 +242,7 @@ def test_a_fused_lora_outlasts_its_unloading(kind, out):
     assert relative_error(denoised(repacked), adapted) < effect / 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:fusing made")
 def test_only_the_layers_of_the_fused_adapter_become_dense_and_a_failure_changes_none():
     model = add_lora(add_lora(converted("flux", "mxfp8"), ["to_q"], "first"), ["to_k"], "second")
@@ -250,6 +257,7 @@ def test_only_the_layers_of_the_fused_adapter_become_dense_and_a_failure_changes
     assert is_packed(attention.to_q.weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_offloading_keeps_weights_packed(kind, tmp_path):
     accelerate, cpu = pytest.importorskip("accelerate"), torch.device("cpu")
@@ -273,6 +281,7 @@ def test_a_pipeline_offloads_its_models():
     assert_same_weights(pipeline.transformer, packed_pipeline().transformer)
 
 
+@pytest.mark.slow
 def test_offloading_to_disk_is_refused(tmp_path):
     cpu = torch.device("cpu")
     model = diffusion_model("flux")

@@ -38,7 +38,9 @@ def from_pretrained(folder, **options):
     return model
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize(
+    "kind", ["llama", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gpt2", "mixtral", "gpt_oss"))]
+)
 def test_save_pretrained_after_convert(kind, out):
     model = converted(kind, "nvfp4", "mxfp8", include="*" if kind == "llama" else None)
     before = set(vars(model)), model.config.to_dict().keys() - {"architectures"}
@@ -56,6 +58,7 @@ def test_a_model_that_shares_its_config_with_a_converted_one_stays_dense(tmp_pat
     assert "quantization_config" not in json.loads((tmp_path / "dense/config.json").read_text())
 
 
+@pytest.mark.slow
 def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
     model = converted("llama", "mxfp4", include="*")
     state = model.state_dict() | {"model.norm.weight": torch.full((64,), 3.0).bfloat16()}
@@ -68,6 +71,7 @@ def test_save_pretrained_writes_the_state_dict_that_it_is_given(tmp_path):
     assert not any(map(is_packed, from_pretrained(tmp_path / "dense").parameters()))
 
 
+@pytest.mark.slow
 def test_a_model_with_an_adapter_saves_only_that(source, tmp_path, out):
     peft = pytest.importorskip("peft")
     mx.quantize_checkpoint(source("llama"), tmp_path / "base", "nvfp4")
@@ -96,6 +100,7 @@ def test_push_to_hub_and_load_by_revision_and_subfolder(hub, out):
         mx.load(out, subfolder="absent")
 
 
+@pytest.mark.slow
 def test_the_later_modules_of_a_sentence_transformer_come_along(hub, source, out):
     modules = [{"path": ""}, {"path": "2_Dense"}, {"path": "../elsewhere"}]
     files = {"modules.json": json.dumps(modules).encode(), "2_Dense/model.safetensors": b"a projection"}
@@ -109,11 +114,11 @@ def test_the_later_modules_of_a_sentence_transformer_come_along(hub, source, out
     ("kind", "format", "layout"),
     [
         ("llama", "nvfp4", "modelopt"),
-        ("gpt2", "mxfp4", "compressed-tensors"),
+        pytest.param("gpt2", "mxfp4", "compressed-tensors", marks=pytest.mark.slow),
         ("qwen3_moe", "nvfp4", "compressed-tensors"),
         pytest.param("granitemoe", "mxfp8", "modelopt", marks=pytest.mark.slow),
         pytest.param("gpt_oss", "nvfp4", "compressed-tensors", marks=pytest.mark.slow),
-        ("gpt_oss", "mxfp4", "gpt-oss"),
+        pytest.param("gpt_oss", "mxfp4", "gpt-oss", marks=pytest.mark.slow),
     ],
 )
 def test_from_pretrained_opens_every_layout_that_we_write(kind, format, layout, source, tmp_path):
@@ -128,6 +133,7 @@ def test_from_pretrained_opens_every_layout_that_we_write(kind, format, layout, 
     assert_same_weights(from_pretrained(tmp_path / "b"), expected)
 
 
+@pytest.mark.slow
 def test_static_activation_scales_are_taken_over_too(source, out):
     mx.quantize_checkpoint(source("llama"), out, "nvfp4", activations="nvfp4", method="rtn", calibration=[TOKENS])
     model = from_pretrained(out)
@@ -135,6 +141,7 @@ def test_static_activation_scales_are_taken_over_too(source, out):
     assert_same_weights(model, mx.load(out))
 
 
+@pytest.mark.slow
 def test_another_head_on_an_export(source, out):
     mx.quantize_checkpoint(source("llama"), out, "nvfp4")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(out, num_labels=3)
@@ -241,6 +248,7 @@ def test_load_reads_each_tensor_to_its_own_device(out, monkeypatch):
     assert dispatched == [{"": 0, "model.layers.1": "cuda:1"}]
 
 
+@pytest.mark.slow
 def test_an_automatic_device_map_counts_packed_bytes(out, monkeypatch):
     model = converted("llama", "mxfp4")
     mx.save(model, out)
@@ -298,7 +306,9 @@ def by_whole_layers(folder, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
-@pytest.mark.parametrize("offloaded", [on_disk, on_the_cpu, by_whole_layers])
+@pytest.mark.parametrize(
+    "offloaded", [on_disk, *(pytest.param(way, marks=pytest.mark.slow) for way in (on_the_cpu, by_whole_layers))]
+)
 @pytest.mark.parametrize("kind", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_an_offloaded_model_converts_and_saves(kind, offloaded, source, tmp_path):
     model, expected = offloaded(source(kind), tmp_path), dense_model(kind)
