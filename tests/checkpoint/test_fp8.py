@@ -212,3 +212,24 @@ def test_whole_models_keep_their_weights_and_join_their_experts(kind, scheme, tm
             assert (weight._input_scale is None) == (input_scale is None)
         assert_equal(weight.detach() + 0, dense.get_parameter(name).detach())
     assert relative_error(logits(kept), logits(dense)) < 0.2
+
+
+def test_deepseek_v4s_scales_and_fp4_experts(tmp_path):
+    decoder = pytest.importorskip("transformers.integrations.finegrained_fp8").Fp8Dequantize(None)
+
+    def powers(*shape):
+        return torch.randint(120, 130, shape, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+
+    tensors = {
+        "0.weight": torch.randn(128, 256).to(torch.float8_e4m3fn),
+        "0.scale": powers(1, 2),
+        "1.weight": torch.randint(-128, 128, (8, 64), dtype=torch.int8),
+        "1.scale": powers(8, 4),
+    }
+    config = {"dtype": "float32", "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    model = nn.Sequential(nn.Linear(256, 128, bias=False), nn.Linear(128, 8, bias=False))
+    mx.quantize_checkpoint(write_folder(tmp_path / "in", tensors, config), tmp_path / "out", "mxfp4")
+    mx.load(tmp_path / "out", model=model)
+    wanted = [decoder._dequantize_one(tensors[f"{n}.weight"], tensors[f"{n}.scale"], torch.float32) for n in "01"]
+    assert_equal(model[0].weight.data, wanted[0])
+    assert_equal(model[1].weight.dequantize(), wanted[1])
