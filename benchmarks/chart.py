@@ -9,7 +9,7 @@ from typing import Any
 
 from mxtensor._extras import require
 
-PHASES = {"decoding": 1, "a prompt of 256 tokens": 0}  # And the place of each among a contender's speeds.
+PHASES = {"decoding": 1, "prompt": 0}  # And the place of each among a contender's speeds.
 
 
 def colour_of(name: str) -> str:
