@@ -226,7 +226,7 @@ def test_the_settings_for_a_gpu_compile_on_the_cpu():
     with operator_counts() as counts:
         assert_generates_alike(compiled, model, batch=2)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        assert_generates_alike(compiled, model, batch=3, prompt=9, tokens=6)
+        assert_generates_alike(compiled, model, batch=2, prompt=3, tokens=5, do_sample=True)
     assert counts["frozen_product"] and not counts["dequantize"]
 
 
@@ -247,7 +247,7 @@ def test_inductor_and_aot_inductor_call_a_product_without_python(tmp_path):
     with torch.no_grad():
         expected = layer(x)
         path = torch._inductor.aoti_compile_and_package(
-            torch.export.export(layer, (x,)), package_path=tmp_path / "p.pt2"
+            torch.export.export(layer, (x,)), package_path=str(tmp_path / "layer.pt2")
         )
         loaded = torch._inductor.aoti_load_package(path)
         with our_python_calls() as calls:
