@@ -28,6 +28,7 @@ def status(field):
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.mark.slow_without_a_card
 def test_more_than_2_to_the_31_elements(device):
     rows, depth = 2**19 + 64, 4096
     # Overlapping windows make every row different without taking the memory.

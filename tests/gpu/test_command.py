@@ -28,6 +28,7 @@ def run_on_the_cpu(tmp_path, capfd, *skipped):
     return out
 
 
+@pytest.mark.slow_without_a_card
 def test_the_cpu_mode_runs_the_tests_and_then_every_case(tmp_path, capfd):
     tests, speeds = run_on_the_cpu(tmp_path, capfd, "models").split("Speed against")
     assert re.search(r"\d+ skipped", tests)

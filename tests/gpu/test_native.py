@@ -141,6 +141,7 @@ def test_finish(run, sums_dtype, out_dtype):
 
 
 @pytest.mark.parametrize("extent", ["sample", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.slow_without_a_card
 def test_no_access_leaves_a_tensor(extent):
     with on_host("sm_90"):
         names = ("libasan.so", "libstdc++.so")

@@ -267,6 +267,7 @@ def test_only_doubted_tiles_are_computed_again(engine):
     assert_product(out, expected(p) * torch.where(torch.arange(300) < 256, 1, 2)[:, None])
 
 
+@pytest.mark.slow_without_a_card
 def test_non_finite_values_reach_only_their_own_results(engine):
     x, w = varied(20, 128, dtype=BF16), varied(16, 128)
     x[0, 5], x[1, 70], w[7, 100] = torch.nan, torch.inf, torch.nan

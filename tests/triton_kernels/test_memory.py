@@ -85,6 +85,7 @@ OFFSETS = st.one_of(st.integers(-5, 50), st.sampled_from([-(2**31), 2**31 - 1, 2
 @pytest.mark.parametrize("arch, method, a_format", [(None, "decoded", None), ("sm_100", "scaled", NVFP4)])
 @hypothesis_settings(max_examples=25)
 @given(offsets=st.lists(OFFSETS, min_size=1, max_size=5), across=st.booleans())
+@pytest.mark.slow_without_a_card
 def test_bad_offsets_are_clamped_and_made_to_rise(arch, method, a_format, offsets, across):
     offsets, across = torch.tensor(offsets, dtype=torch.int32), across and method == "decoded"
     p = Product(

@@ -70,6 +70,7 @@ MX_PAIRS = [("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("mxfp8", "mxfp4"), ("mxfp4"
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 @hypothesis_settings(max_examples=20)
 @given(p=products([*WEIGHT_ONLY, ("nvfp4", "mxfp6_e3m2"), ("mxint8", "nvfp4")]))
+@pytest.mark.slow_without_a_card
 def test_decoded(arch, p):
     check(arch, "decoded", p)
 
