@@ -22,7 +22,7 @@ from mxtensor._runtime.probing import Noise, StandIn, agree, attempt, has_state,
 INPUTS = ("q_proj", "k_proj", "v_proj")
 OUTPUT = "o_proj"
 NORMS = ("q_norm", "k_norm")
-CACHE_ARGUMENTS = ("cache", "past_key_values")  # transformers 5.17 has the second.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")  # transformers 5.17 and older families have the others.
 IGNORED_ARGUMENTS = ("position_ids", "use_cache")  # The probe shows that the module does not read them.
 MOST_TOKENS = 512  # On longer prompts torch's attention can use the processor's bfloat16 units.
 
