@@ -72,11 +72,11 @@ def plan(model: nn.Module, request: Request) -> Plan:
     planned = Plan([], {})
     for weight in weights:
         name = weight.name
-        if name in formats and reasons.get(name) is None:
+        if name in formats and name not in reasons:
             inputs = None if weight in heads else activations.get(name)
             planned.jobs.append(Job(weight, formats[name], inputs, request.method))
         else:
-            planned.skipped[name] = reasons.get(name) or "no pattern gives it a format"
+            planned.skipped[name] = reasons.get(name, "no pattern gives it a format")
     return planned
 
 
