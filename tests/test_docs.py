@@ -32,7 +32,8 @@ def test_checkpoint_examples(tmp_path, monkeypatch):
     gguf = pytest.importorskip("gguf")
     monkeypatch.chdir(tmp_path)
     name = save_with_tokenizer(tiny_model("llama"), tmp_path / "original")
-    *model_examples, gguf_example = (text.replace(HUB_MODEL, name) for text in examples("checkpoints"))
+    model_examples = [text.replace(HUB_MODEL, name) for text in examples("checkpoints")]
+    (gguf_example,) = examples("layouts")
     net, q, writer = (
         torch.nn.Linear(32, 4),
         mx.quantize(torch.randn(4, 64), "mxfp4"),

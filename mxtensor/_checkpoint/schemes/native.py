@@ -1,4 +1,4 @@
-"""The `mxtensor` layout, which holds any packed tensor exactly. docs/checkpoints.md specifies it."""
+"""The `mxtensor` layout, which holds any packed tensor exactly. docs/layouts.md specifies it."""
 
 import json
 from collections.abc import Iterable, Mapping
