@@ -11,7 +11,7 @@ from mxtensor._checkpoint.experts import split_experts
 from mxtensor._checkpoint.files.folders import CONFIG, USUAL_NAMES
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
 from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native
-from mxtensor._checkpoint.servers import MARK, listed_modules, server_notes
+from mxtensor._checkpoint.servers import MARK, Export, Server, Verdict, listed_modules, review, transformers_notes
 from mxtensor._model.connection import connect
 from mxtensor._model.naming import ModelMap
 
@@ -39,6 +39,7 @@ class Output:
     shards: dict[str, list[str]] = field(default_factory=dict)
     documents: dict[str, Any] = field(default_factory=dict)  # JSON files, by name.
     copies: dict[str, Path] = field(default_factory=dict)
+    verdict: Verdict = field(default_factory=Verdict)
 
     def stored_forms(self, name: str) -> dict[str, Form]:
         form = self.entries[name].form
@@ -59,7 +60,12 @@ class Output:
 
 
 def plan_output(
-    entries: Mapping[str, Entry], names: ModelMap, layout: Layout, config: Mapping[str, Any], shard_size: int | str
+    entries: Mapping[str, Entry],
+    names: ModelMap,
+    layout: Layout,
+    config: Mapping[str, Any],
+    shard_size: int | str,
+    server: Server | None = None,
 ) -> Output:
     limit = parse_size(shard_size)
     entries = dict(sorted(entries.items(), key=lambda item: natural_order(item[0])))
@@ -81,7 +87,11 @@ def plan_output(
             config["quantization_config"][MARK] = FIRST_VERSION
         connect(names.model)  # So that `from_pretrained` reads the result rightly in this process.
         output.documents |= layout.extra_files(modules)
-        output.notes += layout.remarks(modules) + server_notes(layout, output.entries, output.origins, names, modules)
+        output.notes += layout.remarks(modules)
+    export = Export(layout, output.entries, output.origins, names, modules, config)
+    output.verdict = review(export, server)
+    if modules.packed:
+        output.notes += [*output.verdict.faults, *transformers_notes(export)]
     if config:
         output.documents[CONFIG] = config
     return output

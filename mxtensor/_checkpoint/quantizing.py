@@ -22,9 +22,8 @@ from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_ent
 from mxtensor._checkpoint.loading import load_model
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.report import CheckpointReport
-from mxtensor._checkpoint.schemes import writable_layouts
 from mxtensor._checkpoint.schemes.base import Layout
-from mxtensor._checkpoint.servers import own_layout_notes
+from mxtensor._checkpoint.servers import layouts_for, own_layout_notes, server_named
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
 from mxtensor._checkpoint.writing import Run, check_loadable, in_first_fitting, write_output
@@ -47,6 +46,7 @@ def quantize_checkpoint(
     format: Formats | None = None,
     to: str | None = None,
     *,
+    server: str | None = None,
     activations: Formats | None = None,
     include: Filter = None,
     exclude: Filter = None,
@@ -70,7 +70,7 @@ def quantize_checkpoint(
         source: A folder, a weights file or a Hub id.
         target: The folder to write.
         format: As for `mxtensor.convert`. Without it, a packed source only changes layout.
-        to, shard_size: As for `mxtensor.save`.
+        to, server, shard_size: As for `mxtensor.save`.
         activations, include, exclude, method, bits_per_weight, head: As for `mxtensor.convert`.
         calibration: Batches, a text file, "self" for text that the model writes, or a function of the model and
             its tokenizer that gives batches.
@@ -80,7 +80,8 @@ def quantize_checkpoint(
         dry_run: Check the request and report sizes, but write nothing.
         progress: Show a progress bar.
     """
-    layouts = writable_layouts(to)
+    reader = server_named(server)
+    layouts = layouts_for(to, reader)
     calibration = from_text(calibration, encoding)
     streams = calibration is None and bits_per_weight is None
     request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
@@ -92,7 +93,7 @@ def quantize_checkpoint(
     work = _plan(checkpoint, request, layouts[-1])
 
     def laid_out(entries: Mapping[str, Entry], layout: Layout) -> Output:
-        output = plan_output(entries, work.names, layout, checkpoint.config, shard_size)
+        output = plan_output(entries, work.names, layout, checkpoint.config, shard_size, reader)
         check_loadable(output, work.names, folder)
         return output
 
@@ -104,6 +105,7 @@ def quantize_checkpoint(
         output = in_first_fitting(layouts, partial(laid_out, work.entries))
     if dry_run and bits_per_weight is not None:
         output.notes.append("a dry run does not choose layers for the size budget, so these sizes are the least")
+    output.notes += output.verdict.differences
     output.copies = carried.copies
     if not dry_run:
         with _progress_bar(output, progress) as advance:
@@ -194,6 +196,7 @@ def _report(
         dry_run=dry_run,
         files=output.file_names(),
         notes=checkpoint.notes + own_layout_notes(output.layout, work.names) + output.notes,
+        command=output.verdict.command(folder),
     )
 
 

@@ -10,7 +10,8 @@ from mxtensor._quantization.report import BaseReport, folded, format_sections
 class CheckpointReport(BaseReport):
     """What `mxtensor.quantize_checkpoint` did: `converted` weights, and the reason for each `skipped` one.
 
-    They go by their names in the source. `bytes_before` and `bytes_after` cover every tensor.
+    They go by their names in the source. `bytes_before` and `bytes_after` cover every tensor. `command` is the shell
+    command that serves the folder, or None if the server cannot load it.
     """
 
     target: str
@@ -18,6 +19,7 @@ class CheckpointReport(BaseReport):
     dry_run: bool
     files: list[str]
     notes: list[str]
+    command: str | None = None  # Older pickles lack it.
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON."""
@@ -35,7 +37,8 @@ class CheckpointReport(BaseReport):
         groups = folded(self.skipped, self.skipped.__getitem__, each)
         dense = [("dense", "count", "reason"), *((label, str(len(n)), str(why)) for (label, why), n in groups.items())]
         notes = "\n".join(f"note: {note}" for note in self.notes)
-        return format_sections([self._converted_rows("packed", each), dense], notes, self.summary())
+        serving = f"to serve it:\n{self.command}" if self.command else ""
+        return format_sections([self._converted_rows("packed", each), dense], notes, self.summary(), serving)
 
     def __repr__(self) -> str:
         return self.table()

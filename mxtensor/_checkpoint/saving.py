@@ -9,8 +9,8 @@ from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
-from mxtensor._checkpoint.schemes import writable_layouts
 from mxtensor._checkpoint.schemes.base import Layout
+from mxtensor._checkpoint.servers import layouts_for, server_named
 from mxtensor._checkpoint.source import summarized
 from mxtensor._checkpoint.writing import Run, check_loadable, in_first_fitting, write_output
 from mxtensor._model.naming import ModelMap
@@ -23,6 +23,7 @@ def save(
     folder: Location,
     to: str | None = None,
     *,
+    server: str | None = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
 ) -> None:
@@ -33,13 +34,16 @@ def save(
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
         to: The layout: "compressed-tensors", "modelopt", "gpt-oss", or "mxtensor", which holds any packed tensor.
             By default "compressed-tensors", or with a warning "mxtensor" if that cannot hold the model.
+        server: The program that is to serve the folder: "vllm" or "sglang". It picks the layout, what it cannot load
+            is refused, and a warning says where it will compute differently.
         shard_size: The size at which a new file is started, in bytes or as text such as "2GB".
         overwrite: Replace the weights and configuration in the folder, and keep its tokenizer and other files.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"save takes an nn.Module, not {type(model).__name__}; for tensors use torch.save")
     model = _compat.uncompiled(model)  # torch.compile's wrapper would prefix every name.
-    layouts = writable_layouts(to)
+    reader = server_named(server)
+    layouts = layouts_for(to, reader)
     target = Target.at(folder, overwrite, keeps_side_files=True)
     target.check_free()
     with Offload(model).fetched():
@@ -49,13 +53,14 @@ def save(
     entries = _entries(names)
 
     def write(layout: Layout) -> Output:
-        output = plan_output(entries, names, layout, config, shard_size)
+        output = plan_output(entries, names, layout, config, shard_size, reader)
         output.documents |= documents
         check_loadable(output, names, target)
         write_output(output, target, Run())
         return output
 
-    for note in summarized(in_first_fitting(layouts, write).notes):
+    output = in_first_fitting(layouts, write)
+    for note in summarized([*output.notes, *(output.verdict.differences if reader else ())]):
         warnings.warn(f"{folder}: {note}", stacklevel=2)
 
 

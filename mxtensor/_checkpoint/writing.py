@@ -43,8 +43,15 @@ def in_first_fitting(layouts: Sequence[Layout], attempt: Callable[[Layout], Outp
         if not others:
             raise
         reason = re.sub(f"(, or|;) {OWN_LAYOUT}$", "", str(error.__cause__ or error))
-    output = in_first_fitting(others, attempt)
-    output.notes.insert(0, f"this takes the {output.layout.name} layout, which servers do not read, since {reason}")
+        refusal = error
+    try:
+        output = in_first_fitting(others, attempt)
+    except ValueError:
+        if others[-1].name == "mxtensor":
+            raise
+        raise refusal from refusal.__cause__  # A server's first choice says best what it lacks.
+    if len(others) == 1 and output.layout.name == "mxtensor":
+        output.notes.insert(0, f"this takes the mxtensor layout, which servers do not read, since {reason}")
     return output
 
 

@@ -11,6 +11,7 @@ from mxtensor._checkpoint import quantize_checkpoint
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE
 from mxtensor._checkpoint.quantizing import Calibration
 from mxtensor._checkpoint.schemes import WRITABLE
+from mxtensor._checkpoint.servers import SERVERS
 from mxtensor._cli.options import (
     add_shared,
     choose_device,
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("target", help="a new or empty folder")
     add("--format", type=format_argument, help="the weights' format; without it a packed source only changes layout")
     add("--to", metavar="LAYOUT", help=f"{', '.join(WRITABLE)} (default: the first, if it holds the model)")
+    add("--for", dest="server", metavar="SERVER", help=f"{', '.join(SERVERS)}: write only what it can load")
     add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
     add("--calibration", metavar="FILE|self", help="text to run the model on, which loads all of it into memory")
     add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")
@@ -45,6 +47,7 @@ def run(options: argparse.Namespace) -> None:
         options.target,
         options.format,
         options.to,
+        server=options.server,
         head=options.head,
         calibration=_calibration(options),
         device=choose_device(options.device) if options.calibration else None,

@@ -1,0 +1,35 @@
+"""The names under which an export's settings list its packed and its dense layers."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from mxtensor._checkpoint.entries import Entry
+from mxtensor._checkpoint.schemes.base import Modules, Recipe
+from mxtensor._model.naming import ModelMap
+
+
+def listed_modules(entries: Mapping[str, Entry], origins: Mapping[str, str], names: ModelMap) -> Modules:
+    """Loaders match these against their own names for modules, so both the stored and the model's are listed."""
+    modules = Modules({}, [], [])
+    for name, entry in entries.items():
+        form, origin = entry.form, origins[name]
+        place, weight = names.place(origin), names.weight(origin)
+        is_experts = place is not None and names.holds_experts(place.name)
+        own = [] if weight is None or is_experts else [use.name for use in weight.uses]
+        own += place.converter.made_with(place.name) if place and place.converter else []
+        layers = [n.removesuffix(".weight") for n in dict.fromkeys([name, *own]) if n.endswith(".weight")]
+        if form.format:
+            # A tied layer only borrows the weight, and has no parts of its own.
+            tied = {use.layer for use in weight.uses if use.name != place.name} if weight and place else set()
+            kept = [layer for layer in layers if layer not in tied]
+            modules.packed.setdefault(Recipe(form.format, form.activations), []).extend(kept or [name])
+            modules.dense.extend(layer for layer in layers if layer not in kept)
+            if weight and not is_experts and not isinstance(weight.uses[0].module, nn.Linear):
+                modules.unusual.extend(kept)
+        elif place and is_experts and len(form.shape) == 3:
+            modules.dense.append(f"{place.name.rpartition('.')[0]}.*")
+        elif len(form.shape) == 2:
+            modules.dense.extend(layers)
+    packed = {layer for layers in modules.packed.values() for layer in layers}
+    return modules._replace(dense=[layer for layer in dict.fromkeys(modules.dense) if layer not in packed])
