@@ -156,11 +156,18 @@ def _publish(results: list[Result], sizes: dict[str, int], options: argparse.Nam
 
 
 def _table(results: list[Result]) -> str:
-    rows = [["model", "size", "perplexity", "KL divergence", "top-1 agreement"]]
+    rows = [["model", "size", "perplexity", "KL divergence", "top-1 agreement", "KL's standard error", "worst window"]]
     for name, size, scores in results:
-        compared = scores.kl_divergence is not None
-        against = [f"{scores.kl_divergence:.4f}", f"{scores.top1_agreement:.1%}"] if compared else ["-", "-"]
-        rows.append([name, format_bytes(size), f"{scores.perplexity:.3f}", *against])
+        figures = [
+            (scores.perplexity, ".3f"),
+            (scores.kl_divergence, ".4f"),
+            (scores.top1_agreement, ".1%"),
+            (scores.kl_standard_error, ".4f"),
+            (scores.worst_window_kl, ".4f"),
+        ]
+        rows.append(
+            [name, format_bytes(size), *("-" if value is None else f"{value:{spec}}" for value, spec in figures)]
+        )
     return format_table(rows)
 
 

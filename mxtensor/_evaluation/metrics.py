@@ -19,12 +19,15 @@ from mxtensor._quantization.calibration.running import evaluating, substituted
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over every token."""
+    """Means over every token, and how the divergence varies between windows."""
 
     perplexity: float
     kl_divergence: float | None = None  # From the original, in nats. None for the original itself.
     top1_agreement: float | None = None
     layer_errors: tuple[float, ...] = ()  # The hidden state's relative error after each block.
+    kl_standard_error: float | None = None  # Over windows, since a window's tokens go wrong together. None for one.
+    worst_window: int | None = None  # Counted from 0.
+    worst_window_kl: float | None = None
 
 
 class Baseline:
@@ -57,8 +60,21 @@ class Baseline:
             agreement = (predictions.argmax(1) == expected.argmax(1)).float().mean()
             errors = map(_relative_error, hidden, expected_hidden)
             by_window.append(torch.stack([_loss(predictions, self.windows[index]), divergence, agreement, *errors]))
-        means = torch.stack(by_window).mean(0)
-        return Scores(means[0].exp().item(), means[1].item(), means[2].item(), tuple(means[3:].tolist()))
+        return _scores(*torch.stack(by_window).T)
+
+
+def _scores(losses: Tensor, divergences: Tensor, agreements: Tensor, *layer_errors: Tensor) -> Scores:
+    """From each window's means."""
+    count = len(divergences)
+    return Scores(
+        perplexity=losses.mean().exp().item(),
+        kl_divergence=divergences.mean().item(),
+        top1_agreement=agreements.mean().item(),
+        layer_errors=tuple(errors.mean().item() for errors in layer_errors),
+        kl_standard_error=divergences.std().item() / count**0.5 if count > 1 else None,
+        worst_window=int(divergences.argmax()),
+        worst_window_kl=divergences.max().item(),
+    )
 
 
 def restoring_weights(model: nn.Module) -> AbstractContextManager[None]:

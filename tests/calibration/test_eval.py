@@ -44,6 +44,10 @@ def test_its_figures_match_a_direct_computation(saved, capsys):
         assert row["bytes"] == report.bytes_after < results["original"]["bytes"]
         assert row["perplexity"] == pytest.approx(actual.loss.exp().item(), rel=1e-3)
         assert row["kl_divergence"] == pytest.approx(divergence.mean().item(), rel=1e-2)
+        by_window = divergence.mean(1)
+        assert row["worst_window"] == by_window.argmax()
+        assert row["worst_window_kl"] == pytest.approx(by_window.max().item(), rel=1e-2)
+        assert row["kl_standard_error"] == pytest.approx(by_window.diff().abs().item() / 2, rel=2e-2)
         assert row["top1_agreement"] == pytest.approx(agreement.item(), abs=0.011)
         assert len(row["layer_errors"]) == 2
         error = ((first - wanted).norm(dim=2) / wanted.norm(dim=2)).mean()
@@ -59,6 +63,7 @@ def test_with_no_options_it_needs_no_data_and_writes_a_table_json_and_a_plot(sav
     assert [row["name"] for row in document["results"]] == ["original", "mxfp8 rtn", "nvfp4 search", "mxfp4 rtn"]
     for row, line in zip(document["results"][1:], table.splitlines()[2:], strict=False):
         assert line.startswith(row["name"]) and f"{row['kl_divergence']:.4f}" in line
+        assert line.split()[-2:] == [f"{row[key]:.4f}" for key in ("kl_standard_error", "worst_window_kl")]
         assert row["name"] in (tmp_path / "errors.svg").read_text()
 
 
