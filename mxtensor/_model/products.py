@@ -125,11 +125,11 @@ def calls_grouped_mm(module: nn.Module) -> bool:
     """Whether a method of its class names such a function."""
     members = [member for base in type(module).__mro__ for member in vars(base).values()]
     functions = filter(inspect.isfunction, (inspect.unwrap(member) for member in members if inspect.isfunction(member)))
-    return any(GROUPED_CALL.search(name) for function in functions for name in _names_in(function.__code__))
+    return any(GROUPED_CALL.search(name) for function in functions for name in names_in(function.__code__))
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

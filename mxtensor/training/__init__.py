@@ -4,6 +4,8 @@ from mxtensor import _pickles
 from mxtensor.training._convert import Report, convert, undo
 from mxtensor.training._expert_parallel import Dispatched, Route, combine, dispatch, local_experts
 from mxtensor.training._expert_parallel import Hop as _Hop  # noqa: F401
+from mxtensor.training._held import Held as _Held  # noqa: F401
+from mxtensor.training._held import held_forward as _held_forward  # noqa: F401
 from mxtensor.training._intercept import Target as _Target  # noqa: F401
 from mxtensor.training._intercept import converted_forward as _converted_forward  # noqa: F401
 from mxtensor.training._products import grouped_mm, linear

@@ -12,23 +12,33 @@ from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Use, Weight, find_weights
 from mxtensor._quantization.choice import Filter, skip_reasons
 from mxtensor._quantization.report import folded, format_sections, format_shape
+from mxtensor.training._from_packed import drop_scales, start_from_packed
 from mxtensor.training._intercept import TARGETS, Target, converted_forward
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
 
 
 @dataclass(repr=False)
 class Report:
-    """The shape of each converted weight, and the reason for each skipped one, by name."""
+    """The shape of each converted weight, and the reason for each skipped one, by name.
+
+    `from_packed` gives the format of each weight that was packed already, and so keeps its own.
+    """
 
     recipe: Recipe
     converted: dict[str, tuple[int, ...]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    from_packed: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"from_packed": {}} | state)  # Older pickles lack it.
 
     def __repr__(self) -> str:
         alike = folded(self.converted, lambda name: format_shape(self.converted[name]), each=False)
         rows = [(label, str(len(names)), str(shape)) for (label, shape), names in alike.items()]
         tables = [[("converted", "count", "shape"), *rows], [("skipped", "reason"), *self.skipped.items()]]
-        summary = f"{len(self.converted)} weights train with {self.recipe}, {len(self.skipped)} skipped"
+        own = ", ".join(dict.fromkeys(self.from_packed.values()))
+        how = f"as they were packed ({own})" if own else f"with {self.recipe}"
+        summary = f"{len(self.converted)} weights train {how}, {len(self.skipped)} skipped"
         return format_sections(tables, summary)  # type: ignore[arg-type]
 
 
@@ -46,6 +56,8 @@ def convert(
     """Makes the model's products with its weights follow `recipe`, and reports on each weight.
 
     Converting again changes the recipe of the weights that it takes, and leaves the others as they are.
+    A `quantization_aware` recipe also takes packed weights, which become trainable and keep their formats and scales.
+    The weights that such a model has dense stay so.
 
     Args:
         model: Any module. It is changed in place, and keeps its parameters.
@@ -57,10 +69,11 @@ def convert(
     weights = find_weights(model)
     served = format_of(report.recipe) if report.recipe.quantization_aware else None
     report.skipped = skip_reasons([_LocalWeight(weight.uses) for weight in weights], include, exclude, served)
+    start_from_packed(model, report, include, exclude)
     chosen: list[tuple[Weight, list[Use]]] = []
     attention_outputs = {id(each.out_proj) for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     for weight in weights:
-        if weight.name in report.skipped:
+        if weight.name in report.skipped or weight.name in report.from_packed:
             continue
         obstacles = [_obstacle(use, attention_outputs) for use in weight.uses]
         uses = [use for use, obstacle in zip(weight.uses, obstacles, strict=True) if obstacle is None]
@@ -68,6 +81,7 @@ def convert(
             chosen.append((weight, uses))
         else:
             report.skipped[weight.name] = str(obstacles[0])
+    drop_scales(model, [weight for weight, _ in chosen])
     peers = _peers([weight for weight, _ in chosen], report.recipe)
     for weight, uses in chosen:
         for use in uses:
@@ -79,7 +93,7 @@ def convert(
 def undo(model: nn.Module) -> list[str]:
     """Returns every converted layer of `model` to unquantized products, and lists their weights."""
     _check_model(model)
-    names = []
+    names = drop_scales(model)
     for path, module in model.named_modules():
         if TARGETS not in vars(module):
             continue

@@ -31,10 +31,10 @@ class Target(NamedTuple):
     peers: tuple[tuple[nn.Module, str], ...] = ()  # The weights that share its global scale.
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear_among(x, weight, bias, self.recipe, self._peers_like(weight))
+        return linear_among(x, weight, bias, self.recipe, self._peers_like(weight), self)
 
     def grouped_mm(self, a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
-        return grouped_among(a, b, offs, self.recipe, self._peers_like(b if b.dim() == 3 else a))
+        return grouped_among(a, b, offs, self.recipe, self._peers_like(b if b.dim() == 3 else a), self)
 
     def _peers_like(self, weight: Tensor) -> list[Tensor]:
         """Of a part of a stack, it cannot be told which of the peers' matrices go with it."""

@@ -16,6 +16,7 @@ from mxtensor.training import _sharded
 from mxtensor.training._autograd import Layer, OuterProducts, QuantizationAwareLayer
 from mxtensor.training._operands import matrix_maxima
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
+from mxtensor.training._watching import Seen, is_watched, show
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
@@ -30,8 +31,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: str | 
     return linear_among(x, weight, bias, as_recipe(recipe), ())
 
 
-def linear_among(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, peers: Sequence[Tensor]) -> Tensor:
-    """`linear`, for a weight that shares its outer scale with `peers`."""
+def linear_among(
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, peers: Sequence[Tensor], owner: object = None
+) -> Tensor:
+    """`linear`, for a weight that shares its outer scale with `peers`. A monitor knows the weight by `owner`."""
     _check_operands(x, weight)
     if x.dim() == 0 or weight.dim() != 2:
         raise RuntimeError(
@@ -43,7 +46,7 @@ def linear_among(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe,
         raise RuntimeError(
             f"the bias must have shape ({weight.shape[0]},), one for each output, not {tuple(bias.shape)}"
         )
-    return _layer(autocast(x), weight, bias, None, recipe, peers)
+    return _layer(autocast(x), weight, bias, None, recipe, peers, owner)
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -64,7 +67,9 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | F
     return grouped_among(a, b, offs, as_recipe(recipe), ())
 
 
-def grouped_among(a: Tensor, b: Tensor, offs: Tensor | None, recipe: Recipe, peers: Sequence[Tensor]) -> Tensor:
+def grouped_among(
+    a: Tensor, b: Tensor, offs: Tensor | None, recipe: Recipe, peers: Sequence[Tensor], owner: object = None
+) -> Tensor:
     """`grouped_mm`, for a stack whose matrices share their outer scales with those of `peers`."""
     _check_operands(a, b)
     dimensions = a.dim(), b.dim()
@@ -76,11 +81,11 @@ def grouped_among(a: Tensor, b: Tensor, offs: Tensor | None, recipe: Recipe, pee
         raise RuntimeError("grouped_mm needs offs when an operand is 2-D, and takes none when both are 3-D")
     check_contraction(a.shape, b.shape)
     if offs is None:
-        return _batched(a, b, recipe, peers)
+        return _batched(a, b, recipe, peers, owner)
     if dimensions == (2, 3):
-        return _layer(a, b.transpose(1, 2), None, offs, recipe, peers)
+        return _layer(a, b.transpose(1, 2), None, offs, recipe, peers, owner)
     if dimensions == (3, 2):
-        return _layer(b.t(), a, None, offs, recipe, peers).t().contiguous()
+        return _layer(b.t(), a, None, offs, recipe, peers, owner).t().contiguous()
     if recipe.quantization_aware:
         raise ValueError("two 2-D operands hold no weight for a quantization_aware recipe; use recipe='mxfp8'")
     _sharded.refuse(a, b)
@@ -88,14 +93,14 @@ def grouped_among(a: Tensor, b: Tensor, offs: Tensor | None, recipe: Recipe, pee
     return OuterProducts.apply(a.t(), b, offs, recipe, _wanted(a, b))
 
 
-def _batched(a: Tensor, b: Tensor, recipe: Recipe, peers: Sequence[Tensor]) -> Tensor:
+def _batched(a: Tensor, b: Tensor, recipe: Recipe, peers: Sequence[Tensor], owner: object = None) -> Tensor:
     groups, rows, depth = a.shape
     if b.shape[0] != groups:
         raise RuntimeError(
             f"3-D operands need equally many groups, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
         )
     offsets = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
-    out = _layer(a.reshape(groups * rows, depth), b.transpose(1, 2), None, offsets, recipe, peers)
+    out = _layer(a.reshape(groups * rows, depth), b.transpose(1, 2), None, offsets, recipe, peers, owner)
     return _unflatten(out, (groups, rows))
 
 
@@ -125,7 +130,13 @@ def _largest(weight: Tensor) -> Tensor:
 
 
 def _layer(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: Recipe, peers: Sequence[Tensor] = ()
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    recipe: Recipe,
+    peers: Sequence[Tensor] = (),
+    owner: object = None,
 ) -> Tensor:
     if offsets is not None:
         check_offsets_shape(offsets, weight.shape[0])
@@ -136,9 +147,10 @@ def _layer(
     def local(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         function = QuantizationAwareLayer if recipe.quantization_aware else Layer
         rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        return _unflatten(
-            function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight)), x.shape[:-1]
-        )
+        out = function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight))
+        if is_watched():
+            show(Seen(owner, recipe, rows, weight, offsets, maximum, out))
+        return _unflatten(out, x.shape[:-1])
 
     if is_sharded:
         return _sharded.run_on_shards(local, x, weight, bias, offsets)

@@ -190,6 +190,22 @@ def quantize(
     return data.contiguous(), LAYOUTS[layout].pack(format, scale).contiguous()
 
 
+def quantize_under(x: Tensor, format: Format, held: Tensor, outer: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Rounds under given canonical scales. A block that outgrows its elements' top binade takes the default rule's."""
+    if not format.scale.is_coded:
+        steps = held.repeat_interleave(format.block, -1)[..., : x.shape[-1]] if outer is None else outer
+        return _quantize_under_floats(x, format, torch.where(steps > 0, steps, 1.0))[0], held
+    blocks = _blocks(x.float(), format)
+    maxima = blocks.abs().amax(-1)
+    finite = maxima.isfinite()
+    fits = maxima < steps_of(held, format, outer) * 2.0 ** (format.element.max_exponent + 1)
+    fresh = scale_codes(torch.where(finite, maxima, 0.0), format, format.default_rule, outer, x.dtype)
+    scale = torch.where(fits, held, fresh)
+    sizes = (blocks / steps_of(scale, format, outer)[..., None]).nan_to_num_()
+    codes = pack_codes(encode(sizes.flatten(-2), format.element), format.element.bits)
+    return codes, torch.where(finite, scale, format.scale.nan_code).to(torch.uint8)
+
+
 def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:
     format = packed.format
     values = decode(unpack_codes(packed.data, format.element.bits), format.element.values)
