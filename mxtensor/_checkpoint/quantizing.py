@@ -12,10 +12,12 @@ from typing import Any
 from torch import nn
 
 import mxtensor
+from mxtensor._checkpoint.card import Original, model_card
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.files.carrying import carried_files, replacement_notes
 from mxtensor._checkpoint.files.folders import Location
+from mxtensor._checkpoint.files.markdown import CARD
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.files.tokenizer import load_tokenizer
 from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries
@@ -90,6 +92,7 @@ def quantize_checkpoint(
     carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
+    original = Original.read(carried.card, carried.hub_id)
     work = _plan(checkpoint, request, layouts[-1])
 
     def laid_out(entries: Mapping[str, Entry], layout: Layout) -> Output:
@@ -110,9 +113,11 @@ def quantize_checkpoint(
     if not dry_run:
         with _progress_bar(output, progress) as advance:
             run = Run(_fingerprint(checkpoint, output) if streams else None, work.errors, advance, checkpoint.watch)
+            run.rewritten[CARD] = model_card(original, _report(checkpoint, work, output, folder.given, dry_run))
             replacement = write_output(output, folder, run)
     output.notes += carried.notes + replacement_notes(replacement, output.file_names())
     output.copies = {name: path for name, path in output.copies.items() if name not in replacement.in_the_way}
+    output.notes += original.notes() if CARD in output.copies else ()
     return _report(checkpoint, work, output, folder.given, dry_run)
 
 

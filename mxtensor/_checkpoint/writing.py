@@ -32,6 +32,7 @@ class Run:
     errors: dict[str, float] = field(default_factory=dict)  # Fills as entries are read, and is kept with each shard.
     advance: Callable[[str], object] = lambda name: None
     sources: Watch = field(default_factory=Watch)
+    rewritten: dict[str, bytes] = field(default_factory=dict)  # What takes the place of some of the copies.
 
 
 def in_first_fitting(layouts: Sequence[Layout], attempt: Callable[[Layout], Output]) -> Output:
@@ -89,7 +90,10 @@ def write_output(output: Output, target: Target, run: Run) -> Replacement:
         with run.sources.unchanged():
             for name, path in output.copies.items():
                 with stage.writing(name) as draft:
-                    copy_side_file(path, draft)
+                    if name in run.rewritten:
+                        draft.write_bytes(run.rewritten[name])
+                    else:
+                        copy_side_file(path, draft)
                     mark_as_copied(draft, name)
             for name, content in output.documents.items():
                 with stage.writing(name) as draft:

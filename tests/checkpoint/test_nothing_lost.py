@@ -151,7 +151,7 @@ def test_a_failure_at_any_step_of_saving_over_a_model_leaves_it_whole(layers, mo
 
 def test_a_target_inside_the_source_is_not_copied_into_itself(layers, whole):
     for _ in range(2):
-        assert not quantize(layers, layers / "nvfp4", overwrite=True).notes[1:]
+        assert not any("copied" in note for note in quantize(layers, layers / "nvfp4", overwrite=True).notes)
     assert file_bytes(layers / "nvfp4") == whole[0]
 
 

@@ -175,7 +175,8 @@ def test_earlier_copies_go_unless_the_user_has_edited_them(tmp_path, out):
     shutil.copy2(out / "LICENSE", out / "LICENSE.saved")
     mx.quantize_checkpoint(model_folder(tmp_path / "new", {"README.md": "new"}), out, "nvfp4", overwrite=True)
     found = {path.name: path.read_text() for path in out.iterdir() if path.suffix not in (".json", ".safetensors")}
-    assert found == {"README.md": "new", "NOTICE": "own", "LICENSE.saved": "old"}
+    assert "\nnew\n" in found.pop("README.md")
+    assert found == {"NOTICE": "own", "LICENSE.saved": "old"}
 
 
 @pytest.mark.parametrize("name", ["assets", "additional_chat_templates", ".mxtensor-unfinished"])

@@ -105,9 +105,10 @@ def test_the_later_modules_of_a_sentence_transformer_come_along(hub, source, out
     modules = [{"path": ""}, {"path": "2_Dense"}, {"path": "../elsewhere"}]
     files = {"modules.json": json.dumps(modules).encode(), "2_Dense/model.safetensors": b"a projection"}
     hub.commit("someone/embedder", file_bytes(source("llama")) | files | {"other/model.safetensors": b"an export"})
-    notes = mx.quantize_checkpoint("someone/embedder", out, "mxfp4").notes
+    notes = mx.quantize_checkpoint("someone/embedder", out, "nvfp4").notes
     assert files.items() <= file_bytes(out).items()
     assert notes == ["not copied, as they were not downloaded: other/model.safetensors"]
+    assert "\nbase_model: someone/embedder\n" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize(

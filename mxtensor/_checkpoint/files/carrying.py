@@ -1,19 +1,25 @@
 """Decides which of a source's other files go into its quantized copy, and reports on every one that does not."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from mxtensor._checkpoint.files.folders import Location, left_on_the_hub
+from mxtensor._checkpoint.files.markdown import CARD
 from mxtensor._checkpoint.files.side_files import CHECKPOINT_FILES, is_part_of_a_model, side_files
 from mxtensor._checkpoint.files.target import Replacement, Target
 from mxtensor._checkpoint.files.watch import Watch
 
 MOST_KEPT_NAMED = 20
+SCORES = re.compile(r"(all|eval|test|predict)_results\.json")  # As transformers' Trainer saves them.
+IN_HUB_CACHE = re.compile(r"/models--(\w[\w.-]*?)--(\w[\w.-]*)/snapshots/[0-9a-f]{40}(/|$)", re.ASCII)
 
 
 class Carried(NamedTuple):
     copies: dict[str, Path]
     notes: list[str]
+    card: Path | None = None  # The source's own, which is written anew and not copied.
+    hub_id: str | None = None
 
 
 def carried_files(location: Location, folder: Path | None, watch: Watch, target: Target) -> Carried:
@@ -29,6 +35,8 @@ def carried_files(location: Location, folder: Path | None, watch: Watch, target:
         name = path.as_posix()
         if reason is None and CHECKPOINT_FILES.fullmatch(name):
             reason = "they describe the old weights"
+        if reason is None and SCORES.fullmatch(name):
+            reason = "they hold the original's scores"
         if reason is not None:
             left.setdefault(reason, []).append(name)
             continue
@@ -38,7 +46,19 @@ def carried_files(location: Location, folder: Path | None, watch: Watch, target:
     if remote := left_on_the_hub(location, folder):
         left["they were not downloaded"] = remote
     hidden_last = sorted(left.items(), key=lambda item: item[1][0].startswith("."))
-    return Carried(copies, [f"not copied, as {reason}: {', '.join(names)}" for reason, names in hidden_last])
+    notes = [f"not copied, as {reason}: {', '.join(names)}" for reason, names in hidden_last]
+    # The Hub reads the card only under its exact name.
+    card = next((copies.pop(name) for name in (CARD, *copies) if name in copies and name.lower() == CARD.lower()), None)
+    hub_id = _hub_id(folder)
+    if card or hub_id:
+        copies[CARD] = card or folder / CARD
+    return Carried(copies, notes, card, hub_id)
+
+
+def _hub_id(folder: Path) -> str | None:
+    """Only the Hub's cache tells it. `_name_or_path` in config.json names what the model was trained from."""
+    cached = IN_HUB_CACHE.search(folder.resolve().as_posix())
+    return cached and f"{cached[1]}/{cached[2]}"
 
 
 def replacement_notes(replacement: Replacement, written: list[str]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mxtensor._checkpoint.files.folders import CONFIG, MOVING, STAGING, Location
+from mxtensor._checkpoint.files.markdown import CARD, is_unedited_card
 from mxtensor._checkpoint.files.side_files import CHECKPOINT_FILES, REFERRED_TO, SETTINGS, TEMPLATES, was_copied
 
 NEVER_THE_USERS = (STAGING, "lost+found")
@@ -84,6 +85,8 @@ class Target:
             return not _is_folder(self.path / name)
         if self.keeps_side_files or _is_folder(self.path / name):
             return False
+        if name == CARD and is_unedited_card(self.path / name):
+            return True
         is_linked_folder = name == TEMPLATES  # Only the link goes.
         return bool(SETTINGS.fullmatch(name)) or is_linked_folder or was_copied(self.path / name, name)
 
@@ -132,4 +135,4 @@ def _is_folder(path: Path) -> bool:
 
 
 def _are_equal(left: Path, right: Path) -> bool:
-    return left.is_file() and filecmp.cmp(left, right, shallow=False)
+    return left.is_file() and right.is_file() and filecmp.cmp(left, right, shallow=False)
