@@ -1,9 +1,12 @@
 """`mxtensor.convert`: runs a plan on a model's own weights, in place."""
 
-from collections.abc import Iterable
-from typing import Any
+from __future__ import annotations
 
-from torch import nn
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._model.connection import connect
@@ -16,6 +19,9 @@ from mxtensor._quantization.plan import Job, Plan, Request, checked_method, plan
 from mxtensor._quantization.report import ConvertedWeight, Report, model_bytes
 from mxtensor._runtime.fuse import fuse
 from mxtensor._tensor import with_activations
+
+if TYPE_CHECKING:
+    from mxtensor._quantization.calibration.block import Steps
 
 
 def convert(
@@ -55,23 +61,30 @@ def convert(
 
 
 def carry_out(
-    model: nn.Module, planned: Plan, calibration: Iterable[Any] | None = None, bits_per_weight: float | None = None
+    model: nn.Module,
+    planned: Plan,
+    calibration: Iterable[Any] | None = None,
+    bits_per_weight: float | None = None,
+    steps: Steps | None = None,
 ) -> Report:
     check_not_in_groups(model)
     offload = Offload(model)
     reason = "it holds NaN or infinity, which would spread over whole blocks"
-    spoiled = {job.name: reason for job in planned.jobs if not _is_finite(job.weight, offload)}
+    spoiled = {job.name: reason for job in planned.jobs if not is_finite(job.weight, offload)}
     jobs = [job for job in planned.jobs if job.name not in spoiled]
+    changes: list[tuple[Weight, Tensor]] = []
+    notes: dict[str, str] = {}
     if calibration is not None or bits_per_weight is not None:
         if offload.of(job.weight for job in jobs):
             raise ValueError(
                 "calibration and bits_per_weight need the weights in memory, and some of this model's are offloaded; "
                 "load it without offloading, or convert it without them"
             )
+        from mxtensor._quantization.calibration.block import Steps
         from mxtensor._quantization.calibration.calibrate import calibrate
 
-        calibrate(model, jobs, calibration, bits_per_weight)
-    notes = {job.name: "; ".join(job.notes) for job in jobs if job.notes}
+        changes, notes = calibrate(model, jobs, calibration, bits_per_weight, steps or Steps())
+    notes |= {job.name: "; ".join(job.notes) for job in jobs if job.notes}
     report = Report(model_bytes(model), skipped=planned.skipped | spoiled, notes=notes)
     packer = Packer.in_module(model, jobs)
     weights = {weight.name: weight for weight in find_weights(model)}
@@ -82,7 +95,9 @@ def carry_out(
     with with_its_group(*packer.neighbours):
         packer.rescale_in(model, packer.neighbours)
     connect(model)
-    for job in jobs:
+    if steps is not None and steps.transforms:
+        report.converted = _install_together(jobs, changes, packer)
+    for job in (job for job in jobs if job.name not in report.converted):
         try:
             with with_its_group(job.name):
                 report.converted[job.name] = _install(job, packer)
@@ -97,13 +112,30 @@ def carry_out(
     return report
 
 
-def _is_finite(weight: Weight, offload: Offload) -> bool:
+def is_finite(weight: Weight, offload: Offload) -> bool:
     with offload.fetched([weight]):
         tensor = weight.tensor.detach()
     # The sum is far quicker, but may overflow.
-    is_finite = tensor.is_meta or bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    finite = tensor.is_meta or bool(tensor.sum().isfinite() or tensor.isfinite().all())
     release_file_pages(tensor)
-    return is_finite
+    return finite
+
+
+def _install_together(
+    jobs: Sequence[Job], changes: Sequence[tuple[Weight, Tensor]], packer: Packer
+) -> dict[str, ConvertedWeight]:
+    """All or nothing, since a transformed weight is wrong without the others that were changed with it."""
+    with ExitStack() as undo:
+        for weight in (*(job.weight for job in jobs), *(weight for weight, _ in changes)):
+            for use in weight.uses:
+                undo.callback(setattr, use.module, use.attribute, weight.tensor)
+        converted = {job.name: _install(job, packer) for job in jobs}
+        for weight, tensor in changes:
+            parameter = nn.Parameter(tensor.detach(), weight.tensor.requires_grad)
+            for use in weight.uses:
+                setattr(use.module, use.attribute, parameter)
+        undo.pop_all()
+    return converted
 
 
 def _install(job: Job, packer: Packer) -> ConvertedWeight:

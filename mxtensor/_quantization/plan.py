@@ -34,6 +34,7 @@ class Job:
     asked_method: str | None = None
     asked_rule: str | None = None
     largest_input: float = 0.0
+    rows_met: int = 0  # Counted where only the largest input is sought.
     input_scale: Tensor | None = None
     packed: BlockScaledTensor | None = None  # The result, from a method that needed the model to find it.
     notes: list[str] = field(default_factory=list)

@@ -11,7 +11,8 @@ from torch import nn
 import mxtensor as mx
 from mxtensor._quantization.calibration import gptq, segment
 from mxtensor._quantization.calibration.running import Call, evaluating
-from mxtensor._quantization.calibration.structure import Structure
+from mxtensor._quantization.calibration.store import Store
+from mxtensor._quantization.calibration.tracing import find_structure
 from mxtensor._quantization.plan import Request, plan
 from tests.support.models import tiny_model
 from tests.support.numerics import assert_equal, assert_same_bytes, exact, is_packed, relative_error
@@ -188,9 +189,14 @@ def test_shortcuts_do_not_change_the_result(kind, monkeypatch):
     """Block by block with remembered outputs, against running the whole model afresh for every stage."""
     original, batches = tiny_model(kind), tokens(2)
     with evaluating(original):
-        assert len(Structure(original, plan(original, Request("nvfp4")).jobs, Call((batches[0],), {})).blocks) == 2
+        assert (
+            len(
+                find_structure(original, plan(original, Request("nvfp4")).jobs, Call((batches[0],), {}), Store()).blocks
+            )
+            == 2
+        )
     quick, _ = converted(original, "nvfp4", calibration=batches)
-    monkeypatch.setattr("mxtensor._quantization.calibration.structure._likely_blocks", lambda model, jobs: [])
+    monkeypatch.setattr("mxtensor._quantization.calibration.tracing.likely_blocks", lambda model, jobs: [])
     monkeypatch.setattr(segment, "jobs_inside", lambda module, jobs: [])
     assert_same_weights(quick, converted(original, "nvfp4", calibration=batches)[0])
 
@@ -242,12 +248,12 @@ class Mixer(nn.Linear):
 def test_models_whose_blocks_form_no_chain_are_run_whole(wiring, monkeypatch):
     original, (unseen, *batches) = Tangled(wiring), low_rank(4)
     with evaluating(original):
-        structure = Structure(original, plan(original, Request("nvfp4")).jobs, Call((batches[0],), {}))
+        structure = find_structure(original, plan(original, Request("nvfp4")).jobs, Call((batches[0],), {}), Store())
     assert bool(structure.blocks) == (wiring == "chain")
     model, report = converted(original, "nvfp4", calibration=batches)
     assert len(report.converted) == 5 and not report.notes
     assert error_of(model, original, unseen) < 0.7 * error_of(converted(original, "nvfp4")[0], original, unseen)
-    monkeypatch.setattr("mxtensor._quantization.calibration.structure._likely_blocks", lambda model, jobs: [])
+    monkeypatch.setattr("mxtensor._quantization.calibration.tracing.likely_blocks", lambda model, jobs: [])
     assert_same_weights(model, converted(original, "nvfp4", calibration=batches)[0])
 
 

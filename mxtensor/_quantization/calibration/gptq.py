@@ -1,19 +1,17 @@
 """GPTQ over a whole model: each layer is fed by the quantized ones before it, and aims at the original's outputs."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from mxtensor._formats import Format
 from mxtensor._model.families import without_expert_number
 from mxtensor._progress import progress
-from mxtensor._quantization.calibration.running import Call, substituted
+from mxtensor._quantization.calibration.block import Block
 from mxtensor._quantization.calibration.segment import Segment, run_original
 from mxtensor._quantization.calibration.solver import Grid, solve
-from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, Statistics, token_emphasis
-from mxtensor._quantization.calibration.structure import Structure
+from mxtensor._quantization.calibration.statistics import FEWEST_TOKENS, Statistics, matrices_within_budget
 from mxtensor._quantization.packing import Packer
 from mxtensor._quantization.plan import Job
 from mxtensor._tensor.base import Parts
@@ -27,70 +25,45 @@ OUTPUTS_AT_ONCE_ELSEWHERE = 65536
 class Gptq:
     """Works out each job's packed weight and largest input. It leaves the model as it was."""
 
-    def __init__(self, model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call]) -> None:
-        self._jobs, self._batches = jobs, batches
-        self._emphasis = [token_emphasis(batch.token_mask()) for batch in batches]
-        self._structure = Structure(model, jobs, batches[0])
-        # A token that takes another route drifts by a jump. Fitting those can cost a model its attention sink.
-        self._corrects_drift = not any(map(_holds_experts, jobs))
-        self._packer = Packer.in_module(model, jobs)
+    label = "gptq"
 
-    def run(self) -> None:
-        before, inside, after = self._structure.divide(self._jobs)
-        self._round_outside_blocks(before)
-        if any(inside):
-            self._round_blocks(inside)
-        self._round_outside_blocks(after)
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self._jobs = jobs
+        # A token that takes another route drifts by a jump. Fitting those can cost a model its attention sink.
+        self.corrects_drift = not any(map(_holds_experts, jobs))
+
+    def check(self) -> None:
         if all(job.method != "gptq" for job in self._jobs):
             raise ValueError(
                 f"the calibration data is too short: no weight met {FEWEST_TOKENS} tokens, or rows of input, "
                 "that are finite and not all zero; give more"
             )
 
-    def _round_outside_blocks(self, jobs: list[Job]) -> None:
-        if jobs:
-            self._round(self._structure.model, jobs, self._batches, self._batches, is_block=False)
-
-    def _round_blocks(self, jobs_by_block: list[list[Job]]) -> None:
-        structure = self._structure
-        calls = [structure.block_calls(batch) for batch in self._batches]
-        original = quantized = [batch[0].first for batch in calls]
-        if any(job.packed is not None for job in self._jobs):
-            with _as_rounded(self._jobs):
-                quantized = [structure.block_calls(batch)[0].first for batch in self._batches]
-        last = max(index for index, jobs in enumerate(jobs_by_block) if jobs)
-        for index in progress(range(last + 1), "gptq", "block"):
-            original, quantized = self._round(
-                structure.blocks[index],
-                jobs_by_block[index],
-                [batch[index].with_first(hidden) for batch, hidden in zip(calls, original, strict=True)],
-                [batch[index].with_first(hidden) for batch, hidden in zip(calls, quantized, strict=True)],
-                is_block=True,
-            )
-
-    def _round(
-        self, module: nn.Module, jobs: list[Job], original: Sequence[Call], quantized: Sequence[Call], is_block: bool
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Rounds the jobs of a block or of the whole model. For a block, returns both models' outputs from it."""
-        stages = self._structure.stages(jobs)
-        original_calls = original if self._corrects_drift else ()
-        original_outputs, original_inputs = run_original(module, original_calls, stages, to_the_end=is_block)
-        segment, in_play = Segment(module, quantized, jobs), jobs if is_block else self._jobs
-        for stage in stages if is_block else progress(stages, "gptq", "layer"):
-            with _as_rounded(in_play):
-                gathered = segment.gather(stage, self._emphasis, original_inputs.get(stage.feeds[0][0].name, {}))
+    def process(self, block: Block) -> None:
+        work = block.work
+        stages = work.structure.stages(block.jobs)
+        original_calls = block.original_calls if self.corrects_drift else ()
+        block.original_outputs, original_inputs = run_original(
+            block.module, original_calls, stages, work.shelf, to_the_end=block.in_chain
+        )
+        segment = Segment(block.module, block.calls, block.jobs, work.shelf)
+        for stage in stages if block.in_chain else progress(stages, "gptq", "layer"):
+            with work.as_rounded():
+                gathered = segment.gather(stage, work.emphasis, original_inputs.get(stage.feeds[0][0].name, {}))
             for feed in stage.feeds:
-                self._round_feed(feed, gathered.pop(feed[0].name))
-        with _as_rounded(in_play):
-            outputs = segment.outputs() if is_block else []
-        return original_outputs or outputs, outputs
+                self._round_feed(feed, gathered.pop(feed[0].name), block.packer)
+        if block.watchers:
+            segment.forget()  # They must see every layer run.
+        if block.in_chain or block.watchers:
+            with work.as_rounded():
+                block.finish(segment.output)
 
-    def _round_feed(self, feed: list[Job], statistics: Statistics) -> None:
+    def _round_feed(self, feed: list[Job], statistics: Statistics, packer: Packer) -> None:
         starved = statistics.starved()
         fed = [matrix for matrix in range(len(statistics.tokens)) if matrix not in starved]
         for job in feed:
             # This is the result wherever data is lacking, and the solver overwrites the rest.
-            job.packed = self._packer.whole(job.name)
+            job.packed = packer.whole(job.name)
             job.largest_input = statistics.largest
             fallback = "search" if job.rule == "search" else "rtn"
             job.asked_method = "gptq" if fed else fallback
@@ -108,6 +81,7 @@ class Gptq:
         parts = [job.packed._parts.map(_as_stack) for job in jobs if job.packed is not None]
         heights = [weight.shape[1] for weight in weights]
         at_once = max(OUTPUTS_AT_ONCE.get(weights[0].device.type, OUTPUTS_AT_ONCE_ELSEWHERE) // sum(heights), 1)
+        at_once = min(at_once, matrices_within_budget(weights[0].shape[2]))
         for first in range(0, len(matrices), at_once):
             chosen = matrices[first : first + at_once]
             outer, inner = (_side_by_side(parts, role, chosen) for role in ("global_scale", "scale"))
@@ -126,10 +100,6 @@ def _side_by_side(parts: Sequence[Parts], role: str, matrices: list[int]) -> Ten
     """One part of several weights, as the solver has it: with their outputs last."""
     found = [getattr(part, role) for part in parts]
     return None if found[0] is None else torch.cat([one[matrices] for one in found], 1).mT
-
-
-def _as_rounded(jobs: Sequence[Job]) -> AbstractContextManager[None]:
-    return substituted([(job.weight, job.packed) for job in jobs if job.packed is not None])
 
 
 def _holds_experts(job: Job) -> bool:

@@ -26,9 +26,13 @@ class Observer(TorchDispatchMode):
 
     def __init__(self, weights: Iterable[Weight], notify: Callable[[Sighting], None]) -> None:
         super().__init__()
+        self.notify = notify
+        self.watch(weights)
+
+    def watch(self, weights: Iterable[Weight]) -> None:
+        """Takes these in place of the earlier ones, where they are now."""
         self.places = [Located(weight.name, weight.tensor, weight.axis) for weight in weights if weight.tensor.numel()]
         self.gathered: list[Located] = []
-        self.notify = notify
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

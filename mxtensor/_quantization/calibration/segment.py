@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from mxtensor import _compat
 from mxtensor._quantization.calibration.observer import Observer, Sighting, quick_products
 from mxtensor._quantization.calibration.running import Call, Enough, overriding
-from mxtensor._quantization.calibration.statistics import Statistics
+from mxtensor._quantization.calibration.shelf import Shelf, Shelved, fetched
+from mxtensor._quantization.calibration.statistics import Statistics, matrices_within_budget
 from mxtensor._quantization.calibration.structure import Stage, hidden_state, jobs_inside
 from mxtensor._quantization.plan import Job
 
@@ -22,14 +23,14 @@ Place = tuple[tuple[nn.Module, int], ...]  # The calls that lead to one: each a 
 
 
 def run_original(
-    module: nn.Module, calls: Iterable[Call], stages: Sequence[Stage], to_the_end: bool
-) -> tuple[list[Any], dict[str, dict[int, Tensor]]]:
+    module: nn.Module, calls: Iterable[Call], stages: Sequence[Stage], shelf: Shelf, to_the_end: bool
+) -> tuple[list[Shelved], dict[str, dict[int, Shelved]]]:
     """The unquantized module's outputs, and by weight and batch the inputs that the stages will aim for."""
     leaders = [stage.feeds[0][0].weight for stage in stages if stage.sees_every_token]
-    inputs: dict[str, dict[int, Tensor]] = {weight.name: {} for weight in leaders}
+    inputs: dict[str, dict[int, Shelved]] = {weight.name: {} for weight in leaders}
 
     def keep(batch: int, sighting: Sighting) -> None:
-        inputs[sighting.name][batch] = sighting.inputs[0].to("cpu", copy=True)
+        inputs[sighting.name][batch] = shelf.put(sighting.inputs[0], copy=True)
         if not to_the_end and sighting.name == leaders[-1].name:
             raise Enough
 
@@ -37,7 +38,8 @@ def run_original(
     for batch, call in enumerate(calls if leaders or to_the_end else ()):
         with Observer(leaders, partial(keep, batch)):
             output = call.run(module)
-        outputs.append(hidden_state(output) if to_the_end else None)
+        if to_the_end:
+            outputs.append(shelf.put(hidden_state(output)))
     return outputs, inputs
 
 
@@ -47,35 +49,33 @@ class Segment:
     A child or layer that ran before any weight still to be rounded will always give the same output, which is so kept.
     """
 
-    def __init__(self, module: nn.Module, calls: Sequence[Call], jobs: Sequence[Job]) -> None:
-        self.module, self.calls = module, calls
+    def __init__(self, module: nn.Module, calls: Sequence[Call], jobs: Sequence[Job], shelf: Shelf) -> None:
+        self.module = module
+        self.calls = calls
+        self._shelf = shelf
         self.pending = {job.name: job.weight for job in jobs}
         children = [child for child in module.children() if jobs_inside(child, jobs)]
         owners = {use.module for job in jobs for use in job.weight.uses}
         layers = (layer for child in children for layer in child.modules() if layer in owners)
         self._watched = list(dict.fromkeys([*children, *layers]))
-        self._kept: list[dict[Place, Any]] = [{} for _ in calls]
+        self._kept: list[dict[Place, Any]] = [{} for _ in range(len(calls))]
         self._inner_bytes = 0
         self._place: Place = ()
         self._visits: Counter[tuple[Place, nn.Module]] = Counter()
         self._settled = True
 
     def gather(
-        self, stage: Stage, emphasis: Sequence[Tensor | None], originals: dict[int, Tensor]
+        self, stage: Stage, emphasis: Sequence[Tensor | None], originals: dict[int, Shelved]
     ) -> dict[str, Statistics]:
         """The statistics of each feed, by the name of its first weight. The stage then counts as rounded."""
-        gathered = {}
-        for weight in (feed[0].weight for feed in stage.feeds):
-            tensor = weight.tensor
-            matrices = len(tensor) if tensor.dim() == 3 else 1
-            gathered[weight.name] = Statistics(matrices, tensor.shape[weight.axis], tensor.device)
+        gathered = self._blank_statistics(stage)
 
         def count(batch: int, sighting: Sighting) -> None:
             self._settled = False
             if sighting.name not in gathered:
                 return
             for expert, rows in sighting.inputs.items():
-                aligned = (emphasis[batch], originals.pop(batch, None)) if stage.sees_every_token else ()
+                aligned = (emphasis[batch], fetched(originals.pop(batch, None))) if stage.sees_every_token else ()
                 gathered[sighting.name].add(expert, rows, *aligned)
             if stage.single_product:
                 raise Enough
@@ -87,9 +87,24 @@ class Segment:
             del self.pending[job.name]
         return gathered
 
-    def outputs(self) -> list[Tensor]:
+    def _blank_statistics(self, stage: Stage) -> dict[str, Statistics]:
+        weights = [feed[0].weight for feed in stage.feeds]
+        counts = [len(weight.tensor) if weight.tensor.dim() == 3 else 1 for weight in weights]
+        widths = [weight.tensor.shape[weight.axis] for weight in weights]
+        shelf = self._shelf if sum(counts) > matrices_within_budget(max(widths)) else None
+        return {
+            weight.name: Statistics(count, width, weight.tensor.device, shelf)
+            for weight, count, width in zip(weights, counts, widths, strict=True)
+        }
+
+    def forget(self) -> None:
+        for kept in self._kept:
+            kept.clear()
+        self._inner_bytes = 0
+
+    def output(self, batch: int) -> Any:
         with quick_products():
-            return [hidden_state(self._run(batch, keep=False)) for batch in range(len(self.calls))]
+            return self._run(batch, keep=False)
 
     def _run(self, batch: int, keep: bool) -> Any:
         self._settled = keep
@@ -110,7 +125,7 @@ class Segment:
             # A call that writes to its arguments cannot be skipped.
             if not (self._settled and versions == _versions(args, kwargs) and self._keep(kept, place, output)):
                 return output
-        return _compat.tree_map_only(Tensor, Tensor.clone, kept[place])
+        return _compat.tree_map_only(Tensor, Tensor.clone, fetched(kept[place]))
 
     def _keep(self, kept: dict[Place, Any], place: Place, output: Any) -> bool:
         """Keeps an output, if there is room, in place of those that it was made from."""
@@ -120,7 +135,7 @@ class Segment:
             if self._inner_bytes + _bytes(output) > INNER_BYTES:
                 return False
             self._inner_bytes += _bytes(output)
-        kept[place] = output
+        kept[place] = self._shelf.put_all(output)
         return True
 
 
@@ -133,4 +148,4 @@ def _versions(*arguments: Any) -> list[int]:
 
 
 def _bytes(output: Any) -> int:
-    return sum(leaf.nbytes for leaf in _compat.tree_leaves(output) if isinstance(leaf, Tensor))
+    return sum(leaf.nbytes for leaf in _compat.tree_leaves(output) if isinstance(leaf, (Tensor, Shelved)))

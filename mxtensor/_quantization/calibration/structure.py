@@ -1,18 +1,15 @@
-"""Learns from one forward pass how a model can be calibrated piece by piece."""
+"""How a model can be calibrated piece by piece."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from mxtensor._compat import tree_leaves
 from mxtensor._model.families import without_expert_number
-from mxtensor._quantization.calibration.observer import Observer, Sighting
 from mxtensor._quantization.calibration.running import Call, Enough, overriding
 from mxtensor._quantization.plan import Job
 
@@ -33,67 +30,53 @@ def hidden_state(output: Any) -> Any:
     return output[0] if isinstance(output, (tuple, list)) and output else output
 
 
+@dataclass
+class Facts:
+    """What a trace has shown, as JSON. Weights go by name."""
+
+    products: dict[str, int] = field(default_factory=dict)  # In order of first use. A partial product counts as two.
+    leaders: dict[str, str] = field(default_factory=dict)  # For a weight that has the input of an earlier one.
+    early: list[str] = field(default_factory=list)  # Those that are used before the first block runs.
+    extra_outputs: list[int | None] = field(default_factory=list)  # Of each block, unless it gives a bare tensor.
+    is_chain: bool = False
+    is_isolated: bool = False
+
+
 class Structure:
     """The order in which a model uses its weights, and its chain of blocks if it has one.
 
     In a chain, each block's first argument is the previous one's output, and no other argument depends on a block.
+    It is isolated if the weights outside it get their inputs with no block running, given the last one's output.
     """
 
-    def __init__(self, model: nn.Module, jobs: Sequence[Job], batch: Call) -> None:
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], facts: Facts) -> None:
         self.model = model
-        self.blocks = _likely_blocks(model, jobs)
-        self._products: Counter[str] = Counter()  # In order of first use. A partial product counts as two.
-        self._leaders: dict[str, str] = {}
-        self._latest: tuple[str, Tensor, Tensor] | None = None  # A weight, its input, and a copy of that.
-        self._extra_outputs: list[tuple[Any, ...] | None] = []
-        if not self._trace(jobs, batch):
-            self.blocks = []
+        self.blocks = blocks
+        self.is_isolated = facts.is_isolated
+        self._facts = facts
 
-    def _notice(self, sighting: Sighting) -> None:
-        self._products[sighting.name] += 1 if sighting.whole else 2
-        if list(sighting.inputs) != [0]:
-            return
-        rows = sighting.inputs[0]
-        if self._latest is not None and _same_memory(self._latest[1], rows) and _equal(self._latest[2], rows):
-            self._leaders[sighting.name] = self._latest[0]
-        else:
-            self._latest = sighting.name, rows, rows.clone()
+    @contextmanager
+    def skipping_blocks(self, output: Tensor | None = None) -> Iterator[None]:
+        """Has each block hand on its input, or the last one `output`."""
 
-    def _trace(self, jobs: Sequence[Job], batch: Call) -> bool:
-        """Runs the batch, and tells whether the blocks form a chain."""
-        calls: list[Call] = []
-        links: list[bool] = []
-        latest: list[Tensor] = []
-
-        def before(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            call, in_turn = Call(args, kwargs), self.blocks[len(calls) : len(calls) + 1] == [block]
-            links.append(in_turn and isinstance(call.first, Tensor) and (not latest or _equal(latest[0], call.first)))
-            calls.append(call.with_first(None) if links[-1] else call)
-
-        def after(block: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            hidden = hidden_state(output)
-            links.append(isinstance(hidden, Tensor))
-            latest[:] = [hidden.clone()] if links[-1] else []
-            self._extra_outputs.append(tuple(output[1:]) if isinstance(output, (tuple, list)) else None)
+        def skip(block: nn.Module, extras: int | None, /, *args: Any, **kwargs: Any) -> Any:
+            hidden = output.clone() if output is not None and block is self.blocks[-1] else Call(args, kwargs).first
+            return hidden if extras is None else (hidden, *[None] * extras)
 
         with ExitStack() as stack:
-            for block in self.blocks:
-                stack.enter_context(block.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                stack.enter_context(block.register_forward_hook(after))
-            with Observer((job.weight for job in jobs), self._notice):
-                batch.run(self.model)
-        self._latest = None
-        return bool(calls) and len(calls) == len(self.blocks) and all(links) and self._can_skip_blocks(batch, calls)
+            for block, extras in zip(self.blocks, self._facts.extra_outputs, strict=True):
+                stack.enter_context(overriding(block, "forward", partial(skip, block, extras)))
+            yield
 
-    def _can_skip_blocks(self, batch: Call, true_calls: list[Call]) -> bool:
-        """Whether the blocks get the same other arguments when none of them does any work."""
-        try:
-            calls = [call.with_first(None) for call in self.block_calls(batch)]
-        except (TypeError, ValueError, RuntimeError, IndexError, AttributeError):  # The model needs their results.
-            return False
-        found, expected = tree_leaves(calls), tree_leaves(true_calls)
-        tensors = [pair for pair in zip(found, expected, strict=False) if isinstance(pair[1], Tensor)]
-        return len(found) == len(expected) and all(_equal(*pair) for pair in tensors)
+    @contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Ends a pass where the first block would run."""
+
+        def stop(*unused: Any) -> None:
+            raise Enough
+
+        with self.blocks[0].register_forward_pre_hook(stop, prepend=True):
+            yield
 
     def block_calls(self, batch: Call) -> list[Call]:
         """Each block's arguments, without running any. The hidden state is right for the first block only."""
@@ -104,14 +87,9 @@ class Structure:
             if len(calls) == len(self.blocks):
                 raise Enough
 
-        def skip(extra: tuple[Any, ...] | None, /, *args: Any, **kwargs: Any) -> Any:
-            hidden = Call(args, kwargs).first
-            return hidden if extra is None else (hidden, *[None] * len(extra))
-
-        with ExitStack() as stack:
-            for block, extra in zip(self.blocks, self._extra_outputs, strict=True):
+        with self.skipping_blocks(), ExitStack() as stack:
+            for block in self.blocks:
                 stack.enter_context(block.register_forward_pre_hook(record, with_kwargs=True, prepend=True))
-                stack.enter_context(overriding(block, "forward", partial(skip, extra)))
             batch.run(self.model)
         if len(calls) != len(self.blocks):
             raise ValueError(
@@ -123,8 +101,9 @@ class Structure:
         """The jobs before the chain, in each of its blocks, and after it."""
         inside = [jobs_inside(block, jobs) for block in self.blocks]
         taken = {job.name for block in inside for job in block}
-        order = list(self._products)
+        order = list(self._facts.products)
         early = set(order[: next((index for index, name in enumerate(order) if name in taken), 0)])
+        early.update(self._facts.early)
         outside = [job for job in jobs if job.name not in taken]
         return (
             [job for job in outside if job.name in early],
@@ -136,13 +115,13 @@ class Structure:
         """In order of use. Experts kept in a list go together, and so do weights that the trace never met."""
         waiting = {job.name: job for job in jobs}
         stages: list[Stage] = []
-        for name in self._products:
+        for name in self._facts.products:
             if name not in waiting:
                 continue
             if (pattern := without_expert_number(name)) != name:
                 siblings = [other for other in waiting if without_expert_number(other) == pattern]
                 stages.append(Stage([[waiting.pop(other)] for other in siblings], False))
-            elif self._products[name] > 1:
+            elif self._facts.products[name] > 1:
                 stages.append(Stage([[waiting.pop(name)]], False))
             else:
                 alike = [other for other in waiting if self._shares_input(other, name, waiting)]
@@ -151,7 +130,7 @@ class Structure:
 
     def _shares_input(self, name: str, leader: str, jobs: dict[str, Job]) -> bool:
         matrices = jobs[name].weight.tensor.dim() == jobs[leader].weight.tensor.dim() == 2
-        return matrices and self._products[name] == 1 and self._leaders.get(name) == leader
+        return matrices and self._facts.products.get(name) == 1 and self._facts.leaders.get(name) == leader
 
 
 def jobs_inside(module: nn.Module, jobs: Sequence[Job]) -> list[Job]:
@@ -159,7 +138,7 @@ def jobs_inside(module: nn.Module, jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if all(use.module in members for use in job.weight.uses)]
 
 
-def _likely_blocks(model: nn.Module, jobs: Sequence[Job]) -> list[nn.Module]:
+def likely_blocks(model: nn.Module, jobs: Sequence[Job]) -> list[nn.Module]:
     """The entries of the outermost list that holds the most of the weights."""
     lists = [
         module
@@ -168,14 +147,11 @@ def _likely_blocks(model: nn.Module, jobs: Sequence[Job]) -> list[nn.Module]:
     ]
     if not lists:
         return []
-    best = max(lists, key=lambda one: sum(job.weight.tensor.numel() for job in jobs_inside(one, jobs)))
+
+    def size(one: nn.Module) -> tuple[int, int]:
+        planned = sum(job.weight.tensor.numel() for job in jobs_inside(one, jobs))
+        return planned, sum(tensor.numel() for tensor in one.parameters() if not nn.parameter.is_lazy(tensor))
+
+    best = max(lists, key=size)
     blocks = [block for block in best if block is not None]
     return blocks if len(set(blocks)) == len(blocks) else []
-
-
-def _same_memory(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.shape, a.stride()) == (b.data_ptr(), b.shape, b.stride())
-
-
-def _equal(a: Any, b: Tensor) -> bool:
-    return isinstance(a, Tensor) and a.shape == b.shape and bool(torch.isclose(a.to(b), b, 0, 0, equal_nan=True).all())
