@@ -10,6 +10,9 @@ from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form, with_dtype
 from mxtensor._checkpoint.experts import join_experts
+from mxtensor._checkpoint.schemes.mlx import MLX
+from mxtensor._checkpoint.schemes.raw import decoded
+from mxtensor._checkpoint.schemes.swizzled import Padded, without_padding
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._model.families import OBSOLETE
 from mxtensor._model.limits import MAX_COMPUTED_BYTES
@@ -31,8 +34,8 @@ class Loader(NamedTuple):
 
 
 def source_entries(source: Checkpoint, names: ModelMap) -> dict[str, Entry]:
-    """Turns weights that a layout stored as (out, in) the way that the model has them."""
-    return source.entries | {
+    """Turns weights that a layout stored as (out, in), or padded, the way that the model has them."""
+    entries = source.entries | {
         name: entry.transposed()
         for name, entry in source.entries.items()
         if source.layout.inputs_last
@@ -40,6 +43,21 @@ def source_entries(source: Checkpoint, names: ModelMap) -> dict[str, Entry]:
         and entry.form.format.scale.is_coded  # Those with float scales are stored as the model has them.
         and names.input_axis(name, entry.form.shape) == entry.form.axis - 1
     }
+    for name, entry in entries.items() if isinstance(source.layout, Padded) else ():
+        if entry.form.format and (weight := names.weight(name)) is not None:
+            entries[name] = without_padding(entry, tuple(weight.tensor.shape))
+    return entries
+
+
+def with_dense_tables(source: Checkpoint, entries: Mapping[str, Entry], names: ModelMap) -> dict[str, Entry]:
+    """MLX packs embeddings and routers like any layer, and servers read them only as dense."""
+    packed = [name for name, entry in entries.items() if entry.form.format and isinstance(source.layout, MLX)]
+    tables = [
+        name for name in packed if (weight := names.weight(name)) and weight.role in (Role.EMBEDDING, Role.ROUTER)
+    ]
+    if tables:
+        source.notes.append(f"decoded to dense, as servers need: {listed(tables)}; --to mxtensor keeps them packed")
+    return {**entries, **{name: decoded(entries[name]) for name in tables}}
 
 
 def loaders(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> dict[str, Loader]:

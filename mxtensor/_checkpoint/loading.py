@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mxtensor._checkpoint.consolidated import as_transformers
 from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Form, canonical_parts
 from mxtensor._checkpoint.files.folders import Location, locate
 from mxtensor._checkpoint.fitting import checked_loaders, fitted, listed, unused_tensors
 from mxtensor._checkpoint.placement import DeviceMap, Placement, wanted_dtypes
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint, summarized
 from mxtensor._model.connection import connect
-from mxtensor._model.hosts.transformers import UnknownModel
+from mxtensor._model.hosts.transformers import UnknownModel, is_transformers_model
 from mxtensor._model.naming import ModelMap
 from mxtensor._ops.library import check_float
 from mxtensor._runtime.fuse import fuse
@@ -55,6 +56,8 @@ def load(
     if device is not None and device_map is not None:
         raise ValueError("device and device_map both say where the tensors go; give only one")
     source = open_checkpoint(locate(checkpoint, revision, subfolder), keep_fp8)
+    if model is None or is_transformers_model(model):
+        source = as_transformers(source)
     named = source.dtype if dtype == "auto" else named
     model = load_model(source, named, device if device_map is None else device_map, model, attn_implementation)
     for note in summarized(source.notes):

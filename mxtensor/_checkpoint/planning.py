@@ -1,5 +1,6 @@
 """Plans a checkpoint's files from the forms of its tensors."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from mxtensor._checkpoint.entries import Entry, Form, natural_order
 from mxtensor._checkpoint.experts import split_experts
 from mxtensor._checkpoint.files.folders import CONFIG, USUAL_NAMES
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
+from mxtensor._checkpoint.schemes.comfyui import KEPT_METADATA, ComfyUI
 from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native
 from mxtensor._checkpoint.servers import MARK, Export, Server, Verdict, listed_modules, review, transformers_notes
 from mxtensor._model.connection import connect
@@ -39,6 +41,7 @@ class Output:
     shards: dict[str, list[str]] = field(default_factory=dict)
     documents: dict[str, Any] = field(default_factory=dict)  # JSON files, by name.
     copies: dict[str, Path] = field(default_factory=dict)
+    metadata: dict[str, str] = field(default_factory=dict)  # From the headers of the source.
     verdict: Verdict = field(default_factory=Verdict)
 
     def stored_forms(self, name: str) -> dict[str, Form]:
@@ -52,7 +55,9 @@ class Output:
         """A shard's stored tensors, and its metadata."""
         members = self.shards[file]
         forms = {stored: form for name in members for stored, form in self.stored_forms(name).items()}
-        return forms, self.layout.metadata({name: self.entries[name].form for name in members})
+        wanted = KEPT_METADATA if isinstance(self.layout, ComfyUI) else ()
+        kept = {key: text for key, text in self.metadata.items() if key in wanted}
+        return forms, kept | self.layout.metadata({name: self.entries[name].form for name in members})
 
     def file_names(self) -> list[str]:
         """In the order that they appear in the target, which looks like a model only once the last has."""
@@ -79,7 +84,9 @@ def plan_output(
         if entry.form.format:
             layout.check(name, entry.form)
         output.entries[name] = entry
-    _plan_shards(output, limit, names.host.weights_stem)
+    _plan_shards(
+        output, math.inf if isinstance(layout, ComfyUI) else limit, names.host.weights_stem
+    )  # It reads one file.
     config, modules = dict(config), listed_modules(output.entries, output.origins, names)
     if modules.packed:
         config["quantization_config"] = layout.describe(modules)
@@ -106,7 +113,7 @@ def _check_axes(entries: Mapping[str, Entry], names: ModelMap, layout: Layout) -
             raise ValueError(f"{layout.name} blocks weights along their inputs, but not so {name}; {OWN_LAYOUT}")
 
 
-def _plan_shards(output: Output, limit: int, stem: str) -> None:
+def _plan_shards(output: Output, limit: float, stem: str) -> None:
     shards: list[list[str]] = [[]]
     filled = 0
     for name in output.entries:

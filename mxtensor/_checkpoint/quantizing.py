@@ -13,6 +13,7 @@ from torch import nn
 
 import mxtensor
 from mxtensor._checkpoint.card import Original, model_card
+from mxtensor._checkpoint.consolidated import as_consolidated, as_transformers, unservable_weights
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.files.carrying import carried_files, replacement_notes
@@ -20,11 +21,12 @@ from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.files.markdown import CARD
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.files.tokenizer import load_tokenizer
-from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries
+from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries, with_dense_tables
 from mxtensor._checkpoint.loading import load_model
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.report import CheckpointReport
 from mxtensor._checkpoint.schemes.base import Layout
+from mxtensor._checkpoint.schemes.native import Native
 from mxtensor._checkpoint.servers import layouts_for, own_layout_notes, server_named
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
@@ -89,16 +91,20 @@ def quantize_checkpoint(
     request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
     checkpoint, folder = open_checkpoint(source), Target.at(target, overwrite)
     _check_request(checkpoint, request, layouts[-1], streams)
+    if not streams and checkpoint.params is not None:
+        checkpoint = as_transformers(checkpoint)
+        checkpoint.notes.append("the model had to be loaded, so the result has transformers' names and config.json")
     carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
     original = Original.read(carried.card, carried.hub_id)
-    work = _plan(checkpoint, request, layouts[-1])
+    work = _plan(checkpoint, request, layouts[-1], is_for_servers=not isinstance(layouts[0], Native))
 
     def laid_out(entries: Mapping[str, Entry], layout: Layout) -> Output:
         output = plan_output(entries, work.names, layout, checkpoint.config, shard_size, reader)
         check_loadable(output, work.names, folder)
-        return output
+        output.metadata = checkpoint.metadata
+        return as_consolidated(output, checkpoint, reader)
 
     planned = work.entries if calibration is None else as_if_calibrated(work.entries)
     output = in_first_fitting(layouts, partial(laid_out, planned))
@@ -121,13 +127,14 @@ def quantize_checkpoint(
     return _report(checkpoint, work, output, folder.given, dry_run)
 
 
-def _plan(checkpoint: Checkpoint, request: Request, layout: Layout) -> Quantization:
+def _plan(checkpoint: Checkpoint, request: Request, layout: Layout, is_for_servers: bool) -> Quantization:
     names = ModelMap(checkpoint.skeleton_or_guess())
     _check_source(checkpoint, names)
     entries = source_entries(checkpoint, names)
+    entries = with_dense_tables(checkpoint, entries, names) if is_for_servers else entries
     if layout.joins_experts:
         entries = join_experts(entries, names, checkpoint.notes)
-    work = Quantization(entries, names, request, layout)
+    work = Quantization(entries, names, request, layout, unservable_weights(checkpoint) if is_for_servers else {})
     if not any(entry.form.format for entry in work.entries.values()):
         reasons = "; ".join(f"{name}: {reason}" for name, reason in list(work.skipped.items())[:2])
         raise ValueError(f"no weight of {checkpoint.path} would be packed ({reasons or 'it has no matrices'})")
@@ -200,7 +207,7 @@ def _report(
         layout=output.layout.name,
         dry_run=dry_run,
         files=output.file_names(),
-        notes=checkpoint.notes + own_layout_notes(output.layout, work.names) + output.notes,
+        notes=checkpoint.notes + work.notes() + own_layout_notes(output.layout, work.names) + output.notes,
         command=output.verdict.command(folder),
     )
 

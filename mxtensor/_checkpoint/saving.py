@@ -32,8 +32,8 @@ def save(
     Args:
         model: Any module.
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
-        to: The layout: "compressed-tensors", "modelopt", "gpt-oss", or "mxtensor", which holds any packed tensor.
-            By default "compressed-tensors", or with a warning "mxtensor" if that cannot hold the model.
+        to: The layout: "compressed-tensors", "modelopt", "gpt-oss", "comfyui", or "mxtensor", which holds any packed
+            tensor. By default "compressed-tensors", or with a warning "mxtensor" if that cannot hold the model.
         server: The program that is to serve the folder: "vllm" or "sglang". It picks the layout, what it cannot load
             is refused, and a warning says where it will compute differently.
         shard_size: The size at which a new file is started, in bytes or as text such as "2GB".

@@ -2,8 +2,10 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,22 @@ from torch import nn
 
 from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Entry, natural_order
 from mxtensor._checkpoint.files.containers import Contents, read_json
-from mxtensor._checkpoint.files.folders import CONFIG, MODELOPT_CONFIG, Location, find_weights_file, locate, read_shards
+from mxtensor._checkpoint.files.folders import (
+    CONFIG,
+    MODELOPT_CONFIG,
+    PARAMS,
+    Location,
+    find_weights_file,
+    is_consolidated,
+    locate,
+    read_shards,
+)
 from mxtensor._checkpoint.files.watch import Watch
-from mxtensor._checkpoint.schemes import detect_layout, fp8
+from mxtensor._checkpoint.schemes import detect_layout, fp8, mistral, mlx_models
 from mxtensor._checkpoint.schemes.base import Layout, Stored
+from mxtensor._checkpoint.schemes.mlx import MLX, mlx_settings
+from mxtensor._checkpoint.schemes.native import Native
+from mxtensor._checkpoint.schemes.raw import rename_fp8_scales
 from mxtensor._extras import require
 from mxtensor._formats import FLOAT_DTYPES
 from mxtensor._model.hosts.diffusers import diffusers_skeleton, is_diffusers_config
@@ -42,9 +56,16 @@ class Checkpoint:
     sizes: dict[str, int]  # Of each tensor in the files.
     notes: list[str]
     watch: Watch = field(default_factory=Watch)  # Over every file that it was read from.
+    metadata: dict[str, str] = field(default_factory=dict)  # Of all its headers.
+    params: dict[str, Any] | None = None  # params.json without the quantization, if it is in Mistral's form.
 
     def size(self, entry: Entry) -> int:
-        return sum(self.sizes[name] for name in entry.stored)
+        return sum(self.sizes[name] // self._sharers.get(name, 1) for name in entry.stored)
+
+    @cached_property
+    def _sharers(self) -> Counter[str]:
+        """How many entries are made from each tensor, as experts are from a stack."""
+        return Counter(name for entry in self.entries.values() for name in entry.stored)
 
     @property
     def is_packed(self) -> bool:
@@ -60,7 +81,8 @@ class Checkpoint:
         try:
             return self.skeleton()
         except (UnknownModel, ImportError) as error:
-            self.notes.append(f"layers were recognised by their names, since {error}")
+            cause = error if self.params is None else "the model is in Mistral's own form"
+            self.notes.append(f"layers were recognised by their names, since {cause}")
             return guess_skeleton({name: entry.form for name, entry in self.entries.items()})
 
     def generation_config(self) -> Any:
@@ -80,8 +102,37 @@ def open_checkpoint(location: Location, keep_fp8: bool = False) -> Checkpoint:
     weights, folder = find_weights_file(path)
     watch = Watch()
     with watch.unchanged():
+        if is_consolidated(weights):
+            return replace(_open_consolidated(path, weights, watch, keep_fp8), watch=watch)
         config, settings = read_config(folder, watch)
         return replace(assemble(path, folder, read_shards(weights, watch), config, settings, keep_fp8), watch=watch)
+
+
+def _open_consolidated(path: Path, weights: Path, watch: Watch, keep_fp8: bool) -> Checkpoint:
+    """Its settings go by vLLM's names, so it is read under those, and then given its own again."""
+    params = _read_settings(watch.add(weights.parent / PARAMS))
+    settings = mistral.take_settings(params)
+    check_config(params, weights.parent / PARAMS)
+    watch.add(weights.parent / MODELOPT_CONFIG)
+    own_modules = {}
+    shards = read_shards(weights, watch)
+    for file, contents in shards.items():
+        if Native.method in contents.metadata:  # It names its tensors itself.
+            continue
+        entries = {}
+        for name, entry in contents.entries.items():
+            module, dot, leaf = mistral.CACHE_SCALE.sub(r".\1_scale", name).rpartition(".")
+            served = mistral.served_name(module, params)
+            own_modules[served] = module
+            entries[served + dot + leaf] = entry
+        shards[file] = contents._replace(entries=entries)
+    config = {"num_hidden_layers": params.get("n_layers"), "dtype": params.get("dtype")}
+    source = assemble(path, weights.parent, shards, config, settings, keep_fp8)
+    entries = {}
+    for name, entry in source.entries.items():
+        module, dot, leaf = name.rpartition(".")
+        entries[own_modules.get(module, module) + dot + leaf] = entry
+    return replace(source, entries=entries, params=params)
 
 
 def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -92,7 +143,7 @@ def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[s
     config = _read_settings(watch.add(folder / CONFIG))
     holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
     found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
-    settings: Any = next(filter(None, found), {})
+    settings: Any = mlx_settings(config) or next(filter(None, found), {})
     if not isinstance(settings, dict):
         raise ValueError(f"quantization_config in {folder / CONFIG} must be a JSON object, not {settings!r}")
     check_config(config, folder / CONFIG)
@@ -122,9 +173,14 @@ def assemble(
     metadata = [contents.metadata for contents in shards.values()]
     stored = Stored(path, dict(raw), metadata, settings, _model_dtype(config, raw), keep_fp8)
     layout = detect_layout(stored)
+    if not isinstance(layout, Native):
+        rename_fp8_scales(stored)
     try:
         packed = layout.read(stored)
         packed |= fp8.read(stored, layout)
+        entries = stored.unclaimed | packed
+        if isinstance(layout, MLX):
+            config, entries = mlx_models.as_transformers(path, config, entries, stored.notes)
     except (KeyError, TypeError, AttributeError, IndexError, re.error) as error:
         raise ValueError(
             f"the {layout.name} description of {path} is malformed ({type(error).__name__}: {error}); "
@@ -136,9 +192,10 @@ def assemble(
                 "quantize from the original model" if settings else f"give its folder, with the {CONFIG} it came with"
             )
             raise ValueError(f"{name} in {path} belongs to a quantization scheme that mxtensor cannot read; {remedy}")
-    entries = dict(sorted((stored.unclaimed | packed).items(), key=lambda item: natural_order(item[0])))
-    sizes = {name: entry.form.nbytes for name, entry in raw.items()}
-    return Checkpoint(path, folder, list(shards), config, layout, stored.dtype, entries, sizes, stored.notes)
+    entries = dict(sorted(entries.items(), key=lambda item: natural_order(item[0])))
+    sizes = {entry.stored[0] if entry.stored else name: entry.form.nbytes for name, entry in raw.items()}
+    source = Checkpoint(path, folder, list(shards), config, layout, stored.dtype, entries, sizes, stored.notes)
+    return replace(source, metadata={key: text for each in metadata for key, text in each.items()})
 
 
 def _model_dtype(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> torch.dtype:

@@ -26,7 +26,16 @@ SAMPLE_VALUES = 1 << 16  # The error of a weight is measured on about this many 
 class Quantization:
     """Applies the plan for a checkpoint's model to its entries. `errors` fills as the new ones are read."""
 
-    def __init__(self, entries: Mapping[str, Entry], names: ModelMap, request: Request, layout: Layout) -> None:
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        names: ModelMap,
+        request: Request,
+        layout: Layout,
+        unservable: Mapping[str, str] = {},
+    ) -> None:
+        """`unservable` gives the reason for each weight that stays dense unless the request includes it."""
+        self._unservable = unservable
         self.names, self.request, self._layout = names, request, layout
         self.plan = Plan([], {}) if request.format is None else plan(names.model, request)
         self._planned = {use.name: job for job in self.plan.jobs for use in job.weight.uses}
@@ -42,6 +51,16 @@ class Quantization:
         self._packer = Packer({name: self._source(name) for name in matrices}, self.jobs)
         for name in self._packer.neighbours:
             self.entries[name] = replace(self.entries[name], read=partial(self._packer.rescaled, name))
+
+    def notes(self) -> list[str]:
+        """On the entries that have been read."""
+        counts = self._packer.rounded_again
+        if not counts:
+            return []
+        return [
+            f"{sum(counts.values()):,} blocks, such as in {min(counts)}, were rounded again, since their mxfp4 scales "
+            "are too far from the others under the same global scale for nvfp4 to hold"
+        ]
 
     def _job(self, name: str) -> Job | None:
         place = self.names.place(name)
@@ -87,6 +106,8 @@ class Quantization:
             return reason
         if self._was_packed and form.format is None and self.request.include is None:
             return "left dense by the source; name it in include to convert it"
+        if name in self._unservable and form.format is None and self.request.include is None:
+            return self._unservable[name]
         if form.dtype not in FLOAT_DTYPES:
             return f"its dtype is {form.dtype}, not float32, bfloat16 or float16"
         if axis is None:
@@ -108,8 +129,7 @@ class Quantization:
     def _pieces(self, name: str) -> Iterator[tuple[slice, Tensor]]:
         form = self.entries[name].form
         runs = form.pieces() if form.axis else [slice(None)]
-        for rows, piece in zip(runs, self.sources[name].pieces(runs), strict=True):
-            yield rows, piece.dequantize(torch.float32) if isinstance(piece, BlockScaledTensor) else piece
+        return zip(runs, self.sources[name].pieces(runs), strict=True)
 
     def _quantize(self, name: str) -> Tensor:
         q: Any = self.entries[name].form.blank()

@@ -55,8 +55,9 @@ def _table(checkpoint: Checkpoint, facts: dict[str, Any], each: bool) -> str:
     entries, rows = checkpoint.entries, [("tensor", "count", "shape", "format", "size")]
     for (label, _), names in folded(entries, lambda name: entries[name].form, each).items():
         entry, size = entries[names[0]], sum(facts["tensors"][name]["bytes"] for name in names)
-        is_fp8 = entry.form.format is None and len(entry.stored) > 1
-        recipe = "scaled fp8" if is_fp8 else entry.form.recipe + (" (static)" if entry.form.static_input else "")
+        is_scaled = entry.form.format is None and len(entry.stored) > 1
+        scaled = "decoded" if checkpoint.layout.name == "mlx" else "scaled fp8"
+        recipe = scaled if is_scaled else entry.form.recipe + (" (static)" if entry.form.static_input else "")
         rows.append((label, str(len(names)), format_shape(entry.form.shape), recipe, format_bytes(size)))
     packed, bits = (
         sum(bool(entry.form.format) for entry in entries.values()),

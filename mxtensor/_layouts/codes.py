@@ -39,7 +39,7 @@ def _regroup_bits(fields: Tensor, width: int, new_width: int) -> Tensor:
         return fields
     word = math.lcm(width, new_width)
     groups = fields.unflatten(-1, (fields.shape[-1] * width // word, word // width))
-    groups = groups.to(torch.uint8 if word == 8 else torch.int32)
+    groups = groups.to(torch.uint8 if word == 8 else torch.int32 if word <= 32 else torch.int64)
     words = groups[..., 0]
     for i in range(1, word // width):
         words = words | groups[..., i] << (i * width)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._model.fused import sharing_sets
 from mxtensor._model.hosts.transformers import stored_together
 from mxtensor._model.weights import Weight, find_weights
+from mxtensor._quantization.exact import as_nvfp4, exact_global_scale, needed_scale, stays_exact
 from mxtensor._quantization.plan import Job
 from mxtensor._quantization.scales import covering_scale, has_matrix_scales, matrix_maxima, with_global_scale
 from mxtensor._tensor import BlockScaledTensor, quantize
@@ -24,7 +27,7 @@ class Source(NamedTuple):
     axis: int  # Along which it is blocked, or would be.
     format: Format | None  # If it is packed already.
     read: Callable[[], Any]
-    pieces: Callable[[], Iterable[tuple[slice, Tensor]]]  # Runs of the first dimension, with their dense values.
+    pieces: Callable[[], Iterable[tuple[slice, Tensor]]]  # Runs of the first dimension, with their values.
 
     @staticmethod
     def of(weight: Weight) -> Source:
@@ -33,6 +36,10 @@ class Source(NamedTuple):
         return Source(
             weight.name, tensor.shape, axis, format, lambda: weight.tensor, lambda: [(slice(None), weight.tensor)]
         )
+
+
+def _dense(piece: Tensor) -> Tensor:
+    return piece.dequantize(torch.float32) if isinstance(piece, BlockScaledTensor) else piece
 
 
 class Packer:
@@ -46,6 +53,7 @@ class Packer:
         self.jobs = jobs
         self.groups = {name: group for group in self._scale_groups() for name in group}
         self._scales: dict[str, Tensor | None] = {}
+        self.rounded_again: Counter[str] = Counter()  # The MXFP4 blocks of each weight that NVFP4 could not hold.
 
     @staticmethod
     def in_module(model: nn.Module, jobs: Iterable[Job] = ()) -> Packer:
@@ -76,20 +84,42 @@ class Packer:
         group = self.groups.get(name)
         if group and name not in self._scales:
             new = [member for member in group if member in self.jobs]
-            maxima = [matrix_maxima(piece for _, piece in self.store[member].pieces()) for member in new]
             kept = [self.store[member].read() for member in group if member not in self.jobs]
-            rule = self.jobs[new[0]].rule if new else None
-            self._scales |= dict.fromkeys(group, covering_scale(maxima, kept, self._format(name), rule))
+            self._scales |= dict.fromkeys(group, self._covering_scale(new, kept, self._format(name)))
         return self._scales.get(name)
+
+    def _covering_scale(self, new: list[str], kept: list[BlockScaledTensor], format: Format) -> Tensor | None:
+        """It is a power of two where that keeps MXFP4 members exact."""
+        needs: dict[str, list[Tensor]] = {}
+
+        def values(member: str) -> Iterator[Tensor]:
+            for _, piece in self.store[member].pieces():
+                if not kept and stays_exact(piece, format, self.store[member].axis):
+                    needs.setdefault(member, []).append(needed_scale(piece))
+                yield _dense(piece)
+
+        maxima = {member: matrix_maxima(values(member)) for member in new}
+        rule = self.jobs[new[0]].rule if new else None
+        others = covering_scale([maxima[member] for member in new if member not in needs], kept, format, rule)
+        if not needs:
+            return others
+        exact = [torch.cat(runs).amax((-2, -1), keepdim=True) for runs in needs.values()]
+        return exact_global_scale(exact if others is None else [*exact, others])
 
     def pieces(self, name: str) -> Iterator[tuple[slice, Tensor, BlockScaledTensor]]:
         """Each of a source's runs, with its values dense and packed."""
         job = self.jobs[name]
         source = self.store[name]
         scale = self._global_scale(name)
-        for rows, dense in source.pieces():
+        self.rounded_again.pop(name, None)
+        for rows, piece in source.pieces():
+            dense = _dense(piece)
             own = scale[rows] if scale is not None and scale.dim() > 2 else scale
-            yield rows, dense, quantize(dense, job.format, source.axis, job.rule, own)
+            packed = quantize(dense, job.format, source.axis, job.rule, own)
+            if stays_exact(piece, job.format, source.axis):
+                packed, misfits = as_nvfp4(piece, packed)
+                self.rounded_again += Counter({name: misfits})
+            yield rows, dense, packed
 
     def whole(self, name: str) -> BlockScaledTensor:
         """The packed weight, from a store that gives it in one piece."""

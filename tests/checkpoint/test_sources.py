@@ -67,7 +67,7 @@ def test_generate_never_fills_a_missing_weight_with_random_numbers(llama, capsys
 def test_a_result_that_would_not_load_is_not_written(dtype, tmp_path, out):
     model = plain_model()
     model[2].register_buffer("weight", torch.ones(4, 4).to(dtype))  # Readers would take it for packed codes.
-    model[2].register_buffer("scale_weight", torch.ones(()))  # Without scales, float8 values would be a source.
+    model[2].register_buffer("weightscale", torch.ones(()))  # Without scales, float8 values would be a source.
     with pytest.raises(ValueError, match=r"would not load.*2\.weight"):
         mx.quantize_checkpoint(write_folder(tmp_path / "in", model.state_dict()), out, "mxfp4", "compressed-tensors")
     mx.convert(model, "mxfp4")

@@ -16,6 +16,8 @@ from mxtensor._model.hosts.transformers import CONFIG
 Location = str | os.PathLike[str]
 
 MODELOPT_CONFIG = "hf_quant_config.json"
+PARAMS = "params.json"  # Mistral's own folders have this in the place of config.json,
+CONSOLIDATED = "consolidated"  # and this at the start of their weights' names.
 MODULES = "modules.json"  # sentence-transformers' list of what follows the model, such as pooling and a projection.
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -53,6 +55,9 @@ def _download(name: str, revision: str | None, subfolder: Path) -> Path:
         folder = Path(fetch(allow_patterns=f"{inside}*", ignore_patterns=[inside + each for each in NOT_DOWNLOADED]))
         if not any((folder / subfolder).glob("*.safetensors")):
             fetch(allow_patterns=[f"{inside}pytorch_model*.bin", inside + DIFFUSERS_NAMES[-1]])
+        has_weights = any((folder / subfolder / usual).exists() for usual in USUAL_NAMES)
+        if not has_weights and (folder / subfolder / PARAMS).exists():
+            fetch(allow_patterns=[f"{inside}{CONSOLIDATED}*.safetensors*"])
         if modules := module_folders(folder / subfolder):
             fetch(allow_patterns=[f"{inside}{glob.escape(module)}/*" for module in modules])
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
@@ -91,7 +96,7 @@ def find_weights_file(path: Path) -> tuple[Path, Path | None]:
     """The weights file or index, and the model's folder unless the file stands alone."""
     if not path.is_dir():
         belongs = path.name in USUAL_NAMES and (path.parent / CONFIG).exists()
-        return path, path.parent if belongs else None
+        return path, path.parent if belongs or is_consolidated(path) else None
     found = [path / name for name in USUAL_NAMES if os.path.lexists(path / name)][:1]
     for pattern in ("[!.]*.safetensors.index.json", "[!.]*.safetensors"):
         found = found or sorted(path.glob(pattern))
@@ -109,6 +114,12 @@ def find_weights_file(path: Path) -> tuple[Path, Path | None]:
     if len(found) > 1:
         raise ValueError(f"{path} holds both {found[0].name} and {found[1].name}; name the one you mean")
     return found[0], path
+
+
+def is_consolidated(weights: Path) -> bool:
+    """Whether a weights file, or an index, is all of a model in Mistral's own form."""
+    names = (f"{CONSOLIDATED}.safetensors", f"{CONSOLIDATED}.safetensors.index.json")
+    return weights.name in names and (weights.parent / PARAMS).exists()
 
 
 def read_shards(path: Path, watch: Watch) -> dict[Path, Contents]:

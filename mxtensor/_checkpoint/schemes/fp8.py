@@ -10,41 +10,14 @@ import torch
 from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form
-from mxtensor._checkpoint.schemes.base import Field, Fields, Layout, Stored, decode, usable_scales
-from mxtensor._formats import FP8, FP8_BLOCK, FP8_TENSOR, MXFP4, Format
+from mxtensor._checkpoint.schemes.base import Layout, Stored, decode, usable_scales
+from mxtensor._formats import FP8, FP8_BLOCK, FP8_TENSOR, Format
 from mxtensor._layouts import divide_up
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz)
 INPUT_SCALES = ("input_scale", "activation_scale")
 # Signs that float8 weights have scales after all, under names that are not read here.
 UNKNOWN_SCALES = re.compile(r"scale_weight|weight[._]?scale|[._]scales$|scale_inv|scaled_fp8|comfy_quant")
-
-
-class BlockFP8(Layout):
-    name = method = "fp8"
-
-    def read(self, stored: Stored) -> dict[str, Entry]:
-        """DeepSeek-V4 calls a weight's scales `scale`, and holds its experts as MXFP4 in signed bytes."""
-        entries = {}
-        for module in stored.ending(".scale"):
-            name = f"{module}.weight"
-            codes = stored.unclaimed[name].form if name in stored.unclaimed else None
-            if codes and codes.dtype in FP8_DTYPES:
-                stored.unclaimed[f"{name}_scale_inv"] = stored.claim(f"{module}.scale", name)
-            elif codes and codes.dtype == torch.int8 and len(codes.shape) == 2:
-                form = Form((codes.shape[0], 2 * codes.shape[1]), stored.dtype, MXFP4, 1)
-                entries[name] = self.entry(stored, name, form)
-        return entries
-
-    def fields(self, name: str, form: Form) -> Fields:
-        parts = form.parts()
-        scale = Field(f"{name.removesuffix('.weight')}.scale", parts["scale"])
-        return {"data": Field(name, parts["data"]._replace(dtype=torch.int8)), "scale": scale}
-
-    def fp8_activations(self, stored: Stored, module: str, format: Format) -> Format | None:
-        if stored.settings.get("activation_scheme", "dynamic") != "dynamic":
-            return None
-        return FP8_BLOCK if format == FP8_BLOCK else FP8
 
 
 def read(stored: Stored, layout: Layout) -> dict[str, Entry]:
