@@ -36,8 +36,18 @@ def _restore(ctx: Any) -> list[Any]:
     return operands
 
 
+def is_narrowed(weight: Tensor, recipe: Recipe) -> bool:
+    """Whether these are experts under bfloat16 autocast, the only dtype that grouped tensor-core products give."""
+    device = weight.device.type
+    if weight.dim() != 3 or recipe.quantization_aware or device == "meta":
+        return False
+    return torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16
+
+
 def _describe_layer(ctx: Any, weight: Tensor, bias: Tensor | None, recipe: Recipe) -> None:
     ctx.recipe, ctx.weight_dtype, ctx.bias_dtype = recipe, weight.dtype, None if bias is None else bias.dtype
+    if is_narrowed(weight, recipe):
+        ctx.weight_dtype = torch.bfloat16  # Autograd widens the gradient, as it does after autocast's own casts.
     ctx.weight_is_transposed = weight.stride(-1) != 1
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,35 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from mxtensor import _compat
 from mxtensor._model.products import Followed, Product, product_of, transposed
-from mxtensor._tensor import BlockScaledTensor
-from mxtensor.training._products import autocast, grouped_among, linear_among
-from mxtensor.training._recipe import Recipe
+from mxtensor.training._products import autocast
 from mxtensor.training._sharded import is_sharded
+from mxtensor.training._target import Target, is_dense
 
 TARGETS = "_mxtensor_training_targets"  # The attribute in which a converted module lists its weights.
-
-
-def _is_dense(module: nn.Module, attribute: str) -> bool:
-    return not isinstance(getattr(module, attribute), BlockScaledTensor)
-
-
-class Target(NamedTuple):
-    """A converted weight. It is looked up at each call, since sharding replaces parameters."""
-
-    attribute: str
-    recipe: Recipe
-    peers: tuple[tuple[nn.Module, str], ...] = ()  # The weights that share its global scale.
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear_among(x, weight, bias, self.recipe, self._peers_like(weight), self)
-
-    def grouped_mm(self, a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
-        return grouped_among(a, b, offs, self.recipe, self._peers_like(b if b.dim() == 3 else a), self)
-
-    def _peers_like(self, weight: Tensor) -> list[Tensor]:
-        """Of a part of a stack, it cannot be told which of the peers' matrices go with it."""
-        peers = [getattr(module, name) for module, name in self.peers if _is_dense(module, name)]
-        return [peer for peer in peers if peer.shape[:-2] == weight.shape[:-2]]
 
 
 class Interceptor(TorchFunctionMode):
@@ -98,7 +74,7 @@ def _quantized(product: Product, target: Target, weight_is_left: bool) -> Tensor
 def converted_forward(module: nn.Module, previous: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `module.forward`. `previous` is what else had been put there, if anything."""
     # A weight that mxtensor.convert has packed since multiplies by itself.
-    targets = [target for target in getattr(module, TARGETS) if _is_dense(module, target.attribute)]
+    targets = [target for target in getattr(module, TARGETS) if is_dense(module, target.attribute)]
     forward = partial(type(module).forward, module) if previous is None else previous
     if not targets:
         return forward(*args, **kwargs)

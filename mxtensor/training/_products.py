@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,22 +14,36 @@ from mxtensor._ops import casts, library
 from mxtensor._ops.product import check_contraction, check_offsets_shape
 from mxtensor._tensor import BlockScaledTensor
 from mxtensor.training import _sharded
-from mxtensor.training._autograd import Layer, OuterProducts, QuantizationAwareLayer
+from mxtensor.training._autograd import Layer, OuterProducts, QuantizationAwareLayer, is_narrowed
 from mxtensor.training._operands import matrix_maxima
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
 from mxtensor.training._watching import Seen, is_watched, show
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
+def linear(
+    x: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    recipe: str | Format | Recipe = "mxfp8",
+    *,
+    input: Tensor | None = None,
+) -> Tensor:
     """`F.linear`, with the output and both gradients computed from quantized operands.
 
     Args:
-        x: Tokens, of shape (..., in).
+        x, input: Tokens, of shape (..., in), under either name.
         weight: An ordinary, unpacked matrix of shape (out, in).
         bias: One value for each output. It is not quantized.
         recipe: How each operand is quantized: a `Recipe`, or a format.
     """
-    return linear_among(x, weight, bias, as_recipe(recipe), ())
+    return linear_among(_operand(x=x, input=input), _operand(weight=weight), bias, as_recipe(recipe), ())
+
+
+def _operand(**spellings: Tensor | None) -> Tensor:
+    given = [operand for operand in spellings.values() if operand is not None]
+    if len(given) != 1:
+        raise TypeError(f"the operand {' or '.join(spellings)} must be given once, not {len(given)} times")
+    return given[0]
 
 
 def linear_among(
@@ -55,7 +70,17 @@ def autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if device != "meta" and torch.is_autocast_enabled(device) else x
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | Format | Recipe = "mxfp8") -> Tensor:
+def grouped_mm(
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    offs: Tensor | None = None,
+    recipe: str | Format | Recipe = "mxfp8",
+    *,
+    mat_a: Tensor | None = None,
+    mat_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     """`F.grouped_mm`, with the output and both gradients computed from quantized operands.
 
     Args:
@@ -63,8 +88,28 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None, recipe: str | F
         offs: Where each group ends; None if both operands are 3-D. Groups may have any size, zero included.
             Tokens past the last offset give zeros, and get a zero gradient.
         recipe: How each operand is quantized: a `Recipe`, or a format.
+        mat_a, mat_b: torch's names for `a` and `b`.
+        bias: Added to the whole result, to whose shape it must broadcast. It is not quantized.
+        out_dtype: Of the result; that of the tokens by default.
     """
-    return grouped_among(a, b, offs, as_recipe(recipe), ())
+    a = _operand(a=a, mat_a=mat_a)
+    b = _operand(b=b, mat_b=mat_b)
+    if out_dtype is not None:
+        _check_operands(a, b)
+        library.check_float(out_dtype, "a product's result")
+        if (a.dim(), b.dim()) == (3, 2):
+            b = widened(b, out_dtype)
+        else:
+            a = widened(a, out_dtype)
+    out = grouped_among(a, b, offs, as_recipe(recipe), ())
+    if bias is not None:
+        out = (out + bias.expand_as(out)).to(out.dtype)
+    return out if out_dtype is None else out.to(out_dtype)
+
+
+def widened(tokens: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    """A result takes its tokens' dtype, so this keeps its sums from being rounded on their way to `out_dtype`."""
+    return tokens if out_dtype is None else tokens.to(torch.promote_types(tokens.dtype, out_dtype))
 
 
 def grouped_among(
@@ -83,14 +128,24 @@ def grouped_among(
     if offs is None:
         return _batched(a, b, recipe, peers, owner)
     if dimensions == (2, 3):
-        return _layer(a, b.transpose(1, 2), None, offs, recipe, peers, owner)
+        return _experts(a, b.transpose(1, 2), offs, recipe, peers, owner)
     if dimensions == (3, 2):
-        return _layer(b.t(), a, None, offs, recipe, peers, owner).t().contiguous()
+        return _experts(b.t(), a, offs, recipe, peers, owner).t().contiguous()
     if recipe.quantization_aware:
         raise ValueError("two 2-D operands hold no weight for a quantization_aware recipe; use recipe='mxfp8'")
     _sharded.refuse(a, b)
     check_offsets_shape(offs)
-    return OuterProducts.apply(a.t(), b, offs, recipe, _wanted(a, b))
+    return OuterProducts.apply(claimed(a).t(), claimed(b), offs, recipe, _wanted(a, b))
+
+
+def _experts(
+    x: Tensor, stack: Tensor, offsets: Tensor, recipe: Recipe, peers: Sequence[Tensor], owner: object
+) -> Tensor:
+    """Autocast passes over torch's grouped product, so the result keeps the tokens' dtype, whatever it is made in."""
+    if _sharded.is_sharded(x) and _sharded.is_sharded(stack):
+        stack = _sharded.with_all_experts(stack)
+    tokens = x.bfloat16() if is_narrowed(stack, recipe) else x
+    return _layer(tokens, stack, None, offsets, recipe, peers, owner).to(x.dtype)
 
 
 def _batched(a: Tensor, b: Tensor, recipe: Recipe, peers: Sequence[Tensor], owner: object = None) -> Tensor:
@@ -99,9 +154,16 @@ def _batched(a: Tensor, b: Tensor, recipe: Recipe, peers: Sequence[Tensor], owne
         raise RuntimeError(
             f"3-D operands need equally many groups, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
         )
+    if _sharded.splits_experts(b):
+        return _sharded.run_by_expert(partial(_batched, recipe=recipe, owner=owner), a, b, peers)
     offsets = torch.arange(1, groups + 1, dtype=torch.int32, device=a.device) * rows
-    out = _layer(a.reshape(groups * rows, depth), b.transpose(1, 2), None, offsets, recipe, peers, owner)
+    out = _experts(a.reshape(groups * rows, depth), b.transpose(1, 2), offsets, recipe, peers, owner)
     return _unflatten(out, (groups, rows))
+
+
+def claimed(weight: Tensor) -> Tensor:
+    """The weight itself. An interceptor that sees this call learns that the weight's product is quantized already."""
+    return torch.positive(weight)
 
 
 def _check_operands(*operands: Tensor) -> None:
@@ -138,6 +200,7 @@ def _layer(
     peers: Sequence[Tensor] = (),
     owner: object = None,
 ) -> Tensor:
+    weight = claimed(weight)
     if offsets is not None:
         check_offsets_shape(offsets, weight.shape[0])
     is_sharded, maximum = _sharded.is_sharded(weight), None
