@@ -35,6 +35,7 @@ def convert(
     *,
     bits_per_weight: float | None = None,
     head: str | Format | None = None,
+    smooth: bool = False,
 ) -> Report:
     """Replaces the model's weights with packed ones, one at a time, and reports on each.
 
@@ -51,13 +52,25 @@ def convert(
             of nvfp4, fp8 and fp8_tensor activations.
         bits_per_weight: Promote the most sensitive layers to MXFP8, up to this mean size.
         head: Pack the output head too, and an embedding that is tied to it, in this format. Its input is left alone.
+        smooth: Move each channel's range from the activations into the weights, which makes quantized activations
+            more accurate. It needs `calibration`. Norms change too, and the original's adapters no longer fit.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}; for one tensor use mxtensor.quantize")
     if format is None:
         raise TypeError("convert needs a format, such as 'nvfp4'")
     request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
-    return carry_out(model, plan(model, request), calibration, bits_per_weight)
+    steps = smoothing_steps(calibration is not None) if smooth else None
+    return carry_out(model, plan(model, request), calibration, bits_per_weight, steps)
+
+
+def smoothing_steps(has_data: bool) -> Steps:
+    from mxtensor._quantization.calibration.block import Steps
+    from mxtensor._quantization.calibration.smoothing import smooth
+
+    if not has_data:
+        raise ValueError("smoothing measures the activations, so it needs calibration data; give some, or leave it out")
+    return Steps(transforms=[smooth])
 
 
 def carry_out(
