@@ -1,8 +1,8 @@
 """Every private torch name that the package uses, since a release may change them. One test probes them all."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -13,6 +13,7 @@ from torch._C import DispatchKey as DispatchKey
 from torch._C import DispatchKeySet as DispatchKeySet
 from torch._ops import OpOverload as OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -99,6 +100,17 @@ def is_observed() -> bool:
     return has_mode or torch._C._is_tracing() or torch.autograd.profiler._is_profiler_enabled
 
 
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Hides calls from every mode, such as a counter of operations or a selective checkpoint."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 class EagerDispatchMode(TorchDispatchMode):
     """A mode that never runs under Dynamo. Any other has torch import it at the first operator, which takes seconds."""
 
@@ -110,6 +122,11 @@ class EagerDispatchMode(TorchDispatchMode):
 def local_tensor(tensor: Tensor) -> Any:
     """A DTensor's own shard, and not the view that `to_local` makes; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def put_parameter(module: torch.nn.Module, name: str, tensor: Tensor) -> None:
+    """Any tensor, such as one with a history. Unlike `parameters_of`, it can be compiled."""
+    module._parameters[name] = tensor  # type: ignore[assignment]
 
 
 def uncompiled(model: torch.nn.Module) -> torch.nn.Module:

@@ -120,6 +120,17 @@ def test_what_watches_a_call():
     assert [each.index(True) if any(each) else None for each in states] == [None, 0, 0, 1, 2, 3]
 
 
+def test_hiding_from_modes_and_telling_a_backward_pass():
+    x = torch.ones(1, requires_grad=True)
+    with Recording() as mode, torch.device("meta"), _compat.without_modes():
+        assert torch.ones(1).is_cpu
+    assert not mode.seen
+    states = [_compat.is_in_backward()]
+    x.register_hook(lambda grad: states.append(_compat.is_in_backward()))
+    x.neg().backward()
+    assert states == [False, True]
+
+
 def test_what_stands_in_for_a_module():
     layer, x = nn.Linear(1, 1), torch.ones(1)
     layer.register_forward_hook(lambda module, inputs, out: "hooked")

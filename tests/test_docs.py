@@ -21,7 +21,9 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README", "formats", "operations", "conversion", "accuracy", "training", "torchao"])
+@pytest.mark.parametrize(
+    "page", ["README", "formats", "operations", "conversion", "accuracy", "training", "finetuning", "torchao"]
+)
 def test_self_contained_examples(page):
     pytest.importorskip({"conversion": "peft", "torchao": "torchao"}.get(page, "torch"))
     assert examples(page)

@@ -69,6 +69,7 @@ class _Fetch(_loading.WeightConverter):  # type: ignore[name-defined]
 @_quantizers.register_quantizer(Native.method)
 class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
     is_trainable = True  # Through adapters; the packed weights are frozen.
+    is_qat_trainable = False  # Until `training.convert` thaws them.
     is_compileable = True
 
     # These hold something only while a model loads, or is saved.

@@ -11,6 +11,9 @@ from mxtensor._model.weights import Weight, find_weights
 from mxtensor._quantization.packing import Packer
 from mxtensor._quantization.scales import covering_scale, has_matrix_scales, matrix_maxima
 from mxtensor._tensor import BlockScaledTensor, quantize
+from mxtensor.training import pack
+from mxtensor.training._adapters import adds_to_weight
+from mxtensor.training._served import aware_attributes
 
 __all__ = ["merge_lora"]
 
@@ -19,7 +22,7 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
     """Merges the active adapters, and returns the base model and what each packed layer lost.
 
     The loss is the norm of the rounding error over the norm of the update, so 1 or more means that nothing useful
-    is left.
+    is left. A model in quantization-aware training is packed first, since its adapters met the rounded weights.
 
     Args:
         model: From `peft.get_peft_model`, or a diffusers model with adapters. It is changed in place.
@@ -31,6 +34,7 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
         raise TypeError(
             f"merge_lora takes a model from peft.get_peft_model, or a diffusers model, not {type(model).__name__}"
         )
+    _end_aware_training(model)
     weights = find_weights(model)
     lost = {}
     for name, layer in model.named_modules():
@@ -62,6 +66,16 @@ def merge_lora(model: Any, *, repack: bool = False) -> tuple[nn.Module, dict[str
         packer = Packer.in_module(base_model)
         packer.rescale_in(base_model, [name for name, group in packer.groups.items() if len(group) > 1])
     return base_model, lost
+
+
+def _end_aware_training(model: nn.Module) -> None:
+    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer) and not layer.merged]
+    adapted = [(layer, aware) for layer in layers if (aware := aware_attributes(layer.get_base_layer()))]
+    for layer, aware in adapted:
+        if adds_to_weight(layer) and layer.parameter_name in aware:  # It trained inside the rounding.
+            layer.merge()
+    if adapted:
+        pack(model)
 
 
 def _repacked(original: BlockScaledTensor, merged: Tensor) -> Tensor:

@@ -8,11 +8,16 @@ from mxtensor.training._held import Held as _Held  # noqa: F401
 from mxtensor.training._held import held_forward as _held_forward  # noqa: F401
 from mxtensor.training._intercept import Target as _Target  # noqa: F401
 from mxtensor.training._intercept import converted_forward as _converted_forward  # noqa: F401
+from mxtensor.training._monitor import monitor
+from mxtensor.training._pack import pack
 from mxtensor.training._products import grouped_mm, linear
+from mxtensor.training._readings import Reading, Readings
 from mxtensor.training._recipe import Recipe
 
 __all__ = [
     "Dispatched",
+    "Reading",
+    "Readings",
     "Recipe",
     "Report",
     "Route",
@@ -22,6 +27,8 @@ __all__ = [
     "grouped_mm",
     "linear",
     "local_experts",
+    "monitor",
+    "pack",
     "undo",
 ]
 

@@ -12,6 +12,7 @@ from mxtensor._model.fused import sharing_sets
 from mxtensor._model.weights import Use, Weight, find_weights
 from mxtensor._quantization.choice import Filter, skip_reasons
 from mxtensor._quantization.report import folded, format_sections, format_shape
+from mxtensor.training._adapters import warn_of_adapters
 from mxtensor.training._from_packed import drop_scales, start_from_packed
 from mxtensor.training._intercept import TARGETS, Target, converted_forward
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
@@ -87,6 +88,8 @@ def convert(
         for use in uses:
             _install(use.module, Target(use.attribute, report.recipe, peers.get(weight.name, ())))
         report.converted[weight.name] = tuple(weight.tensor.shape)
+    if report.recipe.quantization_aware:
+        warn_of_adapters(model)
     return report
 
 

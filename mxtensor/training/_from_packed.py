@@ -40,6 +40,10 @@ def start_from_packed(model: nn.Module, report: Any, include: Filter, exclude: F
         report.converted[weight.name] = tuple(weight.tensor.shape)
         held = _packing_of(weight)
         report.from_packed[weight.name] = held.format + (f" x {held.activations}" if held.activations else "")
+    for module in model.modules():
+        # transformers' Trainer refuses a quantized model without adapters, unless its quantizer allows it.
+        if type(quantizer := vars(module).get("hf_quantizer")).__module__.startswith("mxtensor."):
+            quantizer.is_qat_trainable = True  # type: ignore[union-attr]
 
 
 def _packing_of(weight: Weight) -> Any:

@@ -40,14 +40,14 @@ class Held(NamedTuple):
 
     @property
     def master(self) -> Any:
-        return _compat.parameters_of(self.module)[self.attribute]
+        return getattr(self.module, self.attribute)
 
     def buffer_name(self, role: str) -> str:
         return f"_mxtensor_{self.attribute}_{role}"
 
     def scales(self) -> list[Any]:
         """The buffers are bytes, which no cast of the model rounds."""
-        stored = [_compat.buffers_of(self.module).get(self.buffer_name(role)) for role in SCALES]
+        stored = [getattr(self.module, self.buffer_name(role), None) for role in SCALES]
         dtypes = FORMATS[self.format].scale.storage, torch.float32, torch.float32
         return [None if part is None else part.view(dtype) for part, dtype in zip(stored, dtypes, strict=True)]
 
@@ -173,8 +173,13 @@ def held_forward(module: nn.Module, previous: Callable[..., Any] | None, /, *arg
 
 def _is_due(held: Held, module: nn.Module) -> bool:
     """A module above may have packed it already, or released it."""
+    if hasattr(held.module, "parametrizations") and held.attribute in held.module.parametrizations:  # type: ignore[operator]
+        raise RuntimeError(
+            f"an adapter or a parametrization has replaced {type(held.module).__name__}.{held.attribute}, which trains "
+            "under its packed scales; call mxtensor.training.pack before adding it"
+        )
     master = held.master
-    if isinstance(master, BlockScaledTensor) or held.buffer_name("scale") not in _compat.buffers_of(held.module):
+    if isinstance(master, BlockScaledTensor) or not hasattr(held.module, held.buffer_name("scale")):
         return False
     if is_sharded(master) and held.module is module:
         raise TypeError(
@@ -185,12 +190,12 @@ def _is_due(held: Held, module: nn.Module) -> bool:
 
 
 def _with_packed(due: list[Held], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    swaps = [(_compat.parameters_of(held.module), held.attribute, held.master, held.packed()) for held in due]
-    for parameters, attribute, _, packed in swaps:
-        parameters[attribute] = packed
+    swaps = [(held, held.master, held.packed()) for held in due]
+    for held, _, packed in swaps:
+        _compat.put_parameter(held.module, held.attribute, packed)
     try:
         return forward(*args, **kwargs)
     finally:
-        for parameters, attribute, master, packed in swaps:
-            if parameters[attribute] is packed:  # FSDP2 may have put its shard there.
-                parameters[attribute] = master
+        for held, master, packed in swaps:
+            if held.master is packed:  # FSDP2 may have put its shard there.
+                _compat.put_parameter(held.module, held.attribute, master)

@@ -1,9 +1,11 @@
+import copy
+
 import pytest
 import torch
 
 import mxtensor as mx
 from tests.support.models import dense_twin, tiny_model
-from tests.support.numerics import assert_product, assert_same_bytes, is_packed, relative_error
+from tests.support.numerics import assert_equal, assert_product, assert_same_bytes, is_packed, relative_error
 
 peft = pytest.importorskip("peft")
 from mxtensor.integrations.peft import merge_lora  # noqa: E402
@@ -72,3 +74,59 @@ def test_repacking_says_how_much_was_lost(base):
     assert lost["model.layers.0.self_attn.q_proj"] == pytest.approx(
         float((weight - wanted).norm() / update.norm()), 1e-3
     )
+
+
+AWARE = mx.training.Recipe("nvfp4", quantization_aware=True)
+
+
+@pytest.mark.parametrize("start", ["dense", "packed", "adapted"])
+def test_an_adapter_over_quantization_aware_layers_warns_and_is_exported_as_trained(start):
+    model = tiny_model("llama")
+    if start == "packed":
+        mx.convert(model, "nvfp4", method="rtn")
+    if start == "adapted":
+        model = with_lora(model)
+    with pytest.warns(UserWarning, match="LoRA.*merge_lora"):
+        mx.training.convert(model, AWARE, exclude="*lora_*" if start == "adapted" else None)
+        model = model if start == "adapted" else with_lora(model)
+    untrained = model(IDS).logits
+    train(model)
+    trained = model(IDS).logits
+    assert relative_error(untrained, trained) > 0.05
+    unmerged = copy.deepcopy(model)
+    mx.training.pack(unmerged)
+    assert_equal(unmerged(IDS).logits, trained)
+    merged, _ = merge_lora(model)
+    assert_product(merged(IDS).logits, trained)
+    assert is_packed(merged.model.layers[0].self_attn.k_proj.weight)
+
+
+@pytest.mark.filterwarnings("error:.*adapter")
+def test_an_adapter_for_quantization_aware_experts_merges_before_the_rounding(base):
+    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["experts.down_proj", "experts.gate_up_proj"])
+    model = tiny_model("qwen3_moe")
+    mx.training.convert(model, AWARE)
+    untrained, model = model(IDS).logits, peft.get_peft_model(model, copy.deepcopy(config))
+    train(model)
+    trained = model(IDS).logits
+    assert relative_error(untrained, trained) > 0.01
+    with pytest.raises(ValueError, match="merge_and_unload first"):
+        mx.training.pack(model)
+    merged, _ = merge_lora(model)
+    assert_product(merged(IDS).logits, trained)
+    assert is_packed(merged.model.layers[0].mlp.experts.down_proj)
+
+    mx.training.convert(base, AWARE)
+    with pytest.raises(RuntimeError, match="pack before adding"):
+        peft.get_peft_model(base, config)(IDS)
+
+
+def test_a_packed_base_stays_frozen_under_its_adapter_and_dora_is_warned_of(base):
+    report = mx.training.convert(with_lora(base), AWARE)
+    assert sum("an adapter trains over it" in reason for reason in report.skipped.values()) == 4
+    layers = torch.nn.Sequential(torch.nn.Linear(32, 32))
+    mx.training.convert(layers, AWARE)
+    with pytest.warns(UserWarning, match="trains beside"):
+        model = peft.get_peft_model(layers, peft.LoraConfig(target_modules=["0"], use_dora=True))
+    with pytest.warns(UserWarning, match="DoRA"):
+        mx.training.pack(model)

@@ -45,6 +45,25 @@ def test_lora_on_nvfp4_with_trainer(run, tmp_path, out):
     assert adapted(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-3)
 
 
+@pytest.mark.parametrize("activations", [(), ("--activations", "nvfp4")])
+def test_distilling_brings_the_packed_model_closer(run, tmp_path, out, activations):
+    text = "the quick brown fox jumps over a lazy dog. " * 12
+    folder = save_with_tokenizer(tiny_model("qwen3_moe").bfloat16(), tmp_path / "dense")
+    (tmp_path / "text.txt").write_text(text)
+    arguments = tmp_path / "text.txt", "--out", out, "--model", folder, "--length", 43, "--learning-rate", 0.005
+    printed = run("distill.py", *arguments, *activations)
+    before, after = map(float, re.search(r"divergence: (\S+) before, (\S+) after", printed).groups())
+    assert after < before * 0.8
+    served, original = mx.load(out, torch.float32), mx.load(folder, torch.float32)
+    ids = torch.tensor([list(text[:43].encode())])
+    predicted, wanted = (model(ids).logits[0].log_softmax(1) for model in (served, original))
+    assert (wanted.exp() * (wanted - predicted)).sum(1).mean().item() == pytest.approx(after, abs=1e-3)
+    config = json.loads((out / "config.json").read_text())
+    assert (config["dtype"], config["quantization_config"]["quant_method"]) == ("bfloat16", "compressed-tensors")
+    with pytest.raises(SystemExit):
+        run("distill.py", *arguments)
+
+
 def test_the_harness_scores_the_packed_model(run, tmp_path, monkeypatch):
     pytest.importorskip("lm_eval")
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)

@@ -19,7 +19,14 @@ def returned_values(folder):
     x = varied(2, 32)
     layer = nn.Linear(32, 8)
     torch.save({"fc.weight": torch.ones(8, 32)}, folder / "weights.pt")
+    trained = nn.Linear(32, 8)
+    mx.training.convert(trained, mx.training.Recipe(quantization_aware=True))
+    with mx.training.monitor(trained) as readings:
+        trained(x)
     return [
+        readings,
+        readings.layers["weight"]["weight"],
+        mx.training.pack(trained),
         *(mx.quantize(x, format) for format in FORMATS),
         *(value for format in FORMATS.values() for value in (format, format.element, format.scale)),
         mx.training.convert(nn.Linear(32, 8), "nvfp4"),

@@ -19,6 +19,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+import mxtensor as mx
 from mxtensor.training import Recipe, combine, convert, dispatch, grouped_mm, linear, local_experts
 from tests.support.numerics import assert_equal, relative_error, varied
 from tests.training.support import ends_of, leaf, step
@@ -90,6 +91,26 @@ def fsdp_with_mixed_precision_and_3_experts(recipe, checkpointed):
     for parameter, first, second in zip(model.parameters(), steps[0][1:], steps[1][1:], strict=True):
         assert parameter.grad.dtype == torch.float32
         assert_near(parameter.grad, (first.float() + second.float()) / 2)
+
+
+@check(whole=(False,), by_layer=(True,))
+def fsdp_trains_a_packed_model(by_layer):
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
+    batches = varied(2, 50, 64)
+    mx.convert(model, "nvfp4", "nvfp4", calibration=[batches])
+    expected = model(batches[dist.get_rank()])
+    convert(model, Recipe(quantization_aware=True))
+    alone = copy.deepcopy(model)
+    for module in (model[0], model[2], model) if by_layer else (model,):
+        fully_shard(module, mesh=mesh(), reshard_after_forward=True)
+    out = model(batches[dist.get_rank()])
+    out.sum().backward()
+    assert_equal(out.detach(), expected.detach())
+    (alone(batches).sum() / 2).backward()
+    for parameter, whole in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_near(parameter.grad, whole.grad)
+    with pytest.raises(ValueError, match="is sharded"):
+        mx.training.pack(model)
 
 
 @check()
