@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.files.containers import read_weights
 from mxtensor._checkpoint.fitting import Loader, loaders, source_entries
-from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native, check_version
+from mxtensor._checkpoint.schemes.native import FIRST_VERSION, WITH_CACHE, Native, check_version
 from mxtensor._checkpoint.servers import MARK
 from mxtensor._checkpoint.source import Checkpoint, assemble, summarized
 from mxtensor._checkpoint.streaming import Quantization
@@ -32,7 +32,8 @@ class Choices:
 
     quant_method: Any = Native.method
     head: str | Format | None = None  # Older pickles lack it.
-    stored_settings: Mapping[str, Any] = {}  # Those of an export of ours in another layout, while it loads.
+    stored_settings: Mapping[str, Any] = {}  # Those of an export of ours that its files do not hold, while it loads.
+    has_cache = False  # Whether it is being saved with a KV cache's scales.
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class Choices:
 
     def to_dict(self) -> dict[str, Any]:
         # The weights' files say what each one is, and which version it needs.
-        return {"quant_method": Native.method, "version": FIRST_VERSION}
+        return dict(WITH_CACHE) if self.has_cache else {"quant_method": Native.method, "version": FIRST_VERSION}
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **unused: Any) -> Any:
@@ -70,6 +71,8 @@ class Choices:
             config.stored_settings = config_dict
         else:
             check_version(config_dict.get("version", FIRST_VERSION), "this checkpoint")
+            if config_dict.get("kv_cache"):
+                config.stored_settings = config_dict
         return (config, unused) if return_unused_kwargs else config
 
 

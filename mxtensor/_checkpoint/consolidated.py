@@ -45,7 +45,11 @@ def as_transformers(source: Checkpoint) -> Checkpoint:
     check_config(config, source.path)
     entries = {transformers_name(name, params): _in_halves(name, each, config) for name, each in source.entries.items()}
     config["dtype"] = str(source.dtype).removeprefix("torch.")
-    return replace(source, config=config, entries=entries, params=None)
+    cache = source.cache and {
+        transformers_name(f"{layer}.k_scale", params).removesuffix(".k_scale"): scales
+        for layer, scales in source.cache.items()
+    }
+    return replace(source, config=config, entries=entries, cache=cache, params=None)
 
 
 def _in_halves(name: str, entry: Entry, config: Mapping[str, Any]) -> Entry:

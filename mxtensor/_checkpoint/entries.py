@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -111,17 +111,23 @@ class Entry:
     read: Callable[[], Tensor]
     stored: tuple[str, ...] = ()  # The names in the files that it is made from.
     read_pieces: Callable[[Sequence[slice]], Iterator[Tensor]] | None = None  # If it need not be read whole.
+    decoded: Entry | None = None  # For another tool's FP8 weight that was kept packed: the same one, dense.
 
     @staticmethod
     def of(tensor: Tensor) -> Entry:
         return Entry(Form.of(tensor), lambda: tensor.detach().cpu())
+
+    @staticmethod
+    def of_scales(values: Sequence[float], shape: tuple[int, ...]) -> Entry:
+        return Entry.of(torch.tensor(values, dtype=torch.float32, device="cpu").reshape(shape))
 
     def pieces(self, runs: Sequence[slice]) -> Iterator[Tensor]:
         """Runs of the first dimension. Each is valid only until the next is taken."""
         return self.read_pieces(runs) if self.read_pieces else map(self.read().__getitem__, runs)
 
     def transposed(self) -> Entry:
-        return replace(self, form=self.form.transposed(), read=lambda: self.read().transpose(-2, -1), read_pieces=None)
+        decoded = self.decoded and self.decoded.transposed()
+        return Entry(self.form.transposed(), lambda: self.read().transpose(-2, -1), self.stored, decoded=decoded)
 
 
 def canonical_parts(q: BlockScaledTensor) -> Parts:

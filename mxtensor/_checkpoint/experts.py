@@ -1,7 +1,6 @@
 """Joins experts into the stacks that models hold, and splits stacks into the layers that some layouts store."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import lru_cache, partial
 
 from torch import Tensor
@@ -30,6 +29,16 @@ def join_experts(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]
 def _slab_form(slab: Slab, stack: Form) -> Form:
     stack = stack.transposed() if slab.transposed else stack
     return stack._replace(shape=(stack.shape[1] // slab.parts, *stack.shape[2:]), axis=max(stack.axis - 1, 0))
+
+
+def _cuts_tiles(slab: Slab, form: Form) -> bool:
+    """Whether a tile of a layer would take rows from two tiles of its stack."""
+    assert form.format is not None
+    rows, tile = form.rows[-1], form.format.block_rows
+    if slab.interleaved:
+        return slab.parts > 1 and rows * slab.parts > tile
+    start = slab.part * rows % tile
+    return start > 0 and start + rows > tile
 
 
 def _stack_form(slab: Slab, form: Form, experts: int) -> Form:
@@ -90,9 +99,12 @@ def split_experts(entries: Mapping[str, Entry], names: ModelMap) -> dict[str, tu
             for part, layer in enumerate(layers):
                 slab = names.slab(stacks[stack], expert, part, len(layers))
                 slab = slab._replace(transposed=name == stack and entry.form.axis == 1)
-                piece = replace(
-                    entry, form=_slab_form(slab, entry.form), read=partial(read, name, slab), read_pieces=None
-                )
+                form = _slab_form(slab, entry.form)
+                if form.cuts_tiles:  # Layers that were joined may each have whole tiles of their own.
+                    form = form._replace(cuts_tiles=Form.of(read(name, slab)).cuts_tiles)
+                elif form.has_tiles:
+                    form = form._replace(cuts_tiles=_cuts_tiles(slab, form))
+                piece = Entry(form, partial(read, name, slab), entry.stored)
                 path = ".".join(filter(None, (block, str(expert), layer, "weight" if name == stack else "bias")))
                 split[path] = name, piece
     return split

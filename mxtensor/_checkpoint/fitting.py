@@ -38,10 +38,7 @@ def source_entries(source: Checkpoint, names: ModelMap) -> dict[str, Entry]:
     entries = source.entries | {
         name: entry.transposed()
         for name, entry in source.entries.items()
-        if source.layout.inputs_last
-        and entry.form.format
-        and entry.form.format.scale.is_coded  # Those with float scales are stored as the model has them.
-        and names.input_axis(name, entry.form.shape) == entry.form.axis - 1
+        if source.layout.puts_inputs_last(entry) and names.input_axis(name, entry.form.shape) == entry.form.axis - 1
     }
     for name, entry in entries.items() if isinstance(source.layout, Padded) else ():
         if entry.form.format and (weight := names.weight(name)) is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mxtensor._checkpoint import kv_cache
 from mxtensor._checkpoint.consolidated import as_transformers
 from mxtensor._checkpoint.entries import DTYPES_BY_NAME, Form, canonical_parts
 from mxtensor._checkpoint.files.folders import Location, locate
@@ -103,6 +104,7 @@ def load_model(
         tensors[name].requires_grad_(False)
     names.host.finish_loading(tensors.values(), placement.only_device)
     placement.dispatch(model)
+    kv_cache.hold(source.cache, names, source.entries)
     if is_new and is_transformers and model.can_generate():  # type: ignore[operator]
         model.generation_config = source.generation_config()
     if frozen:

@@ -10,9 +10,10 @@ from typing import Any
 from mxtensor._checkpoint.entries import Entry, Form, natural_order
 from mxtensor._checkpoint.experts import split_experts
 from mxtensor._checkpoint.files.folders import CONFIG, USUAL_NAMES
-from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
+from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, CacheScales, Layout
 from mxtensor._checkpoint.schemes.comfyui import KEPT_METADATA, ComfyUI
-from mxtensor._checkpoint.schemes.native import FIRST_VERSION, Native
+from mxtensor._checkpoint.schemes.groups import OWN_FORMATS
+from mxtensor._checkpoint.schemes.native import FIRST_VERSION, FP8_VERSION, Native
 from mxtensor._checkpoint.servers import MARK, Export, Server, Verdict, listed_modules, review, transformers_notes
 from mxtensor._model.connection import connect
 from mxtensor._model.naming import ModelMap
@@ -43,6 +44,7 @@ class Output:
     copies: dict[str, Path] = field(default_factory=dict)
     metadata: dict[str, str] = field(default_factory=dict)  # From the headers of the source.
     verdict: Verdict = field(default_factory=Verdict)
+    revised: dict[str, Entry] = field(default_factory=dict)  # The given entries that had to change, by origin.
 
     def stored_forms(self, name: str) -> dict[str, Form]:
         form = self.entries[name].form
@@ -71,6 +73,7 @@ def plan_output(
     config: Mapping[str, Any],
     shard_size: int | str,
     server: Server | None = None,
+    cache: CacheScales | None = None,
 ) -> Output:
     limit = parse_size(shard_size)
     entries = dict(sorted(entries.items(), key=lambda item: natural_order(item[0])))
@@ -84,14 +87,16 @@ def plan_output(
         if entry.form.format:
             layout.check(name, entry.form)
         output.entries[name] = entry
+    modules = listed_modules(output.entries, output.origins, names)
+    modules = modules._replace(cache=_add_cache(output, cache, bool(modules.packed)))
     _plan_shards(
         output, math.inf if isinstance(layout, ComfyUI) else limit, names.host.weights_stem
     )  # It reads one file.
-    config, modules = dict(config), listed_modules(output.entries, output.origins, names)
+    config = dict(config)
     if modules.packed:
-        config["quantization_config"] = layout.describe(modules)
+        settings = config["quantization_config"] = layout.describe(modules)
         if not isinstance(layout, Native):
-            config["quantization_config"][MARK] = FIRST_VERSION
+            settings[MARK] = FP8_VERSION if OWN_FORMATS in settings else FIRST_VERSION
         connect(names.model)  # So that `from_pretrained` reads the result rightly in this process.
         output.documents |= layout.extra_files(modules)
         output.notes += layout.remarks(modules)
@@ -102,6 +107,20 @@ def plan_output(
     if config:
         output.documents[CONFIG] = config
     return output
+
+
+def _add_cache(output: Output, cache: CacheScales | None, is_packed: bool) -> CacheScales | None:
+    """Adds a KV cache's scales where there is a place for them, and gives those that it added."""
+    if cache is None:
+        return None
+    if not (output.layout.holds_cache and is_packed):
+        holder = f"the {output.layout.name} layout" if is_packed else "a model with no packed weight"
+        output.notes.append(f"the FP8 KV cache and its scales are left out, since {holder} has no place for them")
+        return None
+    scales = output.layout.cache_entries(cache)
+    output.entries |= scales
+    output.origins |= {name: name for name in scales}
+    return cache
 
 
 def _check_axes(entries: Mapping[str, Entry], names: ModelMap, layout: Layout) -> None:

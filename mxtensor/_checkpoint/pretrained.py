@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxtensor._checkpoint import bridge
+from mxtensor._checkpoint import bridge, kv_cache
 from mxtensor._checkpoint.fitting import Loader, fitted
 from mxtensor._checkpoint.placement import check_not_on_disk, wanted_dtypes
 from mxtensor._checkpoint.schemes.native import Native
@@ -92,7 +92,10 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
         dtypes = wanted_dtypes(names, None)
         self._wanted = {name: torch.empty(t.shape, dtype=dtypes[name], device="meta") for name, t in _tensors(names)}
         self._notes = source.notes
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _PLACEHOLDER}
+        ours = {_PLACEHOLDER} if source.cache is None else {_PLACEHOLDER, kv_cache.LOOSE_SCALE.pattern}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
+        if self.pre_quantized:
+            kv_cache.hold(source.cache, names, source.entries)
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
         """Nothing reads a placeholder's values, so they need no cast."""
@@ -149,7 +152,9 @@ class _Quantizer(_quantizers.HfQuantizer):  # type: ignore[name-defined]
             names = ModelMap(model)
         if self._to_save is not None:
             names.tensors = {name: _own(names, name, tensor) for name, tensor in self._to_save.items()}
-        return bridge.encoded(dict(names.stored_tensors()))
+        tensors = dict(names.stored_tensors())
+        scales = Native().cache_entries(kv_cache.held(names, tensors) or {})
+        return bridge.encoded(tensors | {name: entry.read() for name, entry in scales.items()})
 
 
 # Pickles know both classes by their public module.
@@ -190,6 +195,7 @@ def _save_pretrained(original: Callable[..., Any], model: Any, *args: Any, **kwa
         return original(model, *args, **kwargs)
     quantizer = _Quantizer(MXTensorConfig())
     quantizer._to_save = given
+    quantizer.quantization_config.has_cache = kv_cache.holds_scales(model)
     with (
         # The quantizer gives the names of a checkpoint already, so no conversion is left to undo.
         bridge.with_attributes(model, hf_quantizer=quantizer, _weight_conversions=[]),

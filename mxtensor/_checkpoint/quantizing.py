@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 from torch import nn
 
 import mxtensor
+from mxtensor._checkpoint import kv_cache as caches
 from mxtensor._checkpoint.card import Original, model_card
 from mxtensor._checkpoint.consolidated import as_consolidated, as_transformers, unservable_weights
 from mxtensor._checkpoint.entries import Entry
@@ -28,12 +30,15 @@ from mxtensor._checkpoint.report import CheckpointReport
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.schemes.native import Native
 from mxtensor._checkpoint.servers import layouts_for, own_layout_notes, server_named
+from mxtensor._checkpoint.settling import settled
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import ErrorMeter, Quantization
 from mxtensor._checkpoint.writing import Run, check_loadable, in_first_fitting, write_output
 from mxtensor._extras import require
 from mxtensor._formats import Format, takes_static_scale
 from mxtensor._model.naming import ModelMap
+from mxtensor._quantization.calibration.calibrate import uses_data
+from mxtensor._quantization.calibration.kv_cache import cache_scales
 from mxtensor._quantization.calibration.text import calibration_batches
 from mxtensor._quantization.choice import Filter, Formats
 from mxtensor._quantization.convert import carry_out
@@ -59,6 +64,7 @@ def quantize_checkpoint(
     encoding: str | None = None,
     bits_per_weight: float | None = None,
     head: str | Format | None = None,
+    kv_cache: str | None = None,
     device: Any = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     overwrite: bool = False,
@@ -79,6 +85,8 @@ def quantize_checkpoint(
         calibration: Batches, a text file, "self" for text that the model writes, or a function of the model and
             its tokenizer that gives batches.
         encoding: That of the calibration file, which is otherwise detected.
+        kv_cache: "fp8" has servers keep their KV cache in FP8, under scales from `calibration`. With no `format`,
+            it adds them to a packed source.
         device: Where the model is loaded, if it is.
         overwrite: Replace the model in a target that is not empty.
         dry_run: Check the request and report sizes, but write nothing.
@@ -89,8 +97,11 @@ def quantize_checkpoint(
     calibration = from_text(calibration, encoding)
     streams = calibration is None and bits_per_weight is None
     request = Request(format, activations, include, exclude, checked_method(method, calibration is not None), head)
-    checkpoint, folder = open_checkpoint(source), Target.at(target, overwrite)
-    _check_request(checkpoint, request, layouts[-1], streams)
+    with_cache = caches.is_wanted(kv_cache, calibration is not None)
+    only_cache = with_cache and format is None and bits_per_weight is None
+    request = request._replace(method=method) if only_cache else request
+    checkpoint, folder = _open(source, format), Target.at(target, overwrite)
+    _check_request(checkpoint, request, layouts[-1], streams or only_cache)
     if not streams and checkpoint.params is not None:
         checkpoint = as_transformers(checkpoint)
         checkpoint.notes.append("the model had to be loaded, so the result has transformers' names and config.json")
@@ -99,14 +110,19 @@ def quantize_checkpoint(
     folder.check_free()
     original = Original.read(carried.card, carried.hub_id)
     work = _plan(checkpoint, request, layouts[-1], is_for_servers=not isinstance(layouts[0], Native))
+    caches.prepare(checkpoint, work, with_cache)
 
-    def laid_out(entries: Mapping[str, Entry], layout: Layout) -> Output:
-        output = plan_output(entries, work.names, layout, checkpoint.config, shard_size, reader)
+    def as_given(layout: Layout, entries: Mapping[str, Entry]) -> Output:
+        cache = caches.to_write(checkpoint, work, layout)
+        output = plan_output(entries, work.names, layout, checkpoint.config, shard_size, reader, cache)
         check_loadable(output, work.names, folder)
         output.metadata = checkpoint.metadata
         return as_consolidated(output, checkpoint, reader)
 
-    planned = work.entries if calibration is None else as_if_calibrated(work.entries)
+    def laid_out(entries: Mapping[str, Entry], layout: Layout) -> Output:
+        return settled(entries, work.names, layout, partial(as_given, layout))
+
+    planned = work.entries if calibration is None or only_cache else as_if_calibrated(work.entries)
     output = in_first_fitting(layouts, partial(laid_out, planned))
     replacement = folder.replacement([*carried.copies, *output.file_names()], carried.copies)
     if not streams and not dry_run:
@@ -125,6 +141,13 @@ def quantize_checkpoint(
     output.copies = {name: path for name, path in output.copies.items() if name not in replacement.in_the_way}
     output.notes += original.notes() if CARD in output.copies else ()
     return _report(checkpoint, work, output, folder.given, dry_run)
+
+
+def _open(source: Location, format: Formats | None) -> Checkpoint:
+    """Other tools' FP8 is a model to quantize, unless it lies beside packed weights or only its layout changes."""
+    checkpoint = open_checkpoint(source, keep_fp8=format is None)
+    is_mixed = format is not None and checkpoint.is_packed
+    return open_checkpoint(checkpoint.path, keep_fp8=True) if is_mixed else checkpoint
 
 
 def _plan(checkpoint: Checkpoint, request: Request, layout: Layout, is_for_servers: bool) -> Quantization:
@@ -187,7 +210,7 @@ def _progress_bar(output: Output, shown: bool) -> Iterator[Callable[[str], objec
 def _report(
     checkpoint: Checkpoint, work: Quantization, output: Output, folder: Path, dry_run: bool
 ) -> CheckpointReport:
-    after = dict.fromkeys(work.entries, 0)
+    after: Counter[str] = Counter()
     for name, origin in output.origins.items():
         after[origin] += output.size(name)
     methods = {name: job.method for name, job in work.jobs.items()}
@@ -195,7 +218,7 @@ def _report(
         name: ConvertedWeight.of(
             entry.form, checkpoint.size(work.sources[name]), after[name], methods.get(name), work.errors.get(name)
         )
-        for name, entry in work.entries.items()
+        for name, entry in (work.entries | output.revised).items()
         if entry.form.format
     }
     return CheckpointReport(
@@ -240,7 +263,11 @@ def convert_in_memory(
     jobs = [job for job in work.plan.jobs if job in taken]
     for job in jobs:
         job.weight = weights[job.name]  # It was the skeleton's.
-    report = carry_out(model, Plan(jobs, {}), calibration, bits_per_weight)
+    calibration = list(calibration) if isinstance(calibration, Iterator) else calibration  # It may be read twice.
+    needs_data = not work.kv_cache or any(uses_data(job.method, job.activations) for job in jobs)
+    report = carry_out(model, Plan(jobs, {}), calibration if needs_data else None, bits_per_weight)
+    if work.kv_cache:
+        work.cache_scales = cache_scales(model, calibration)
     if name := min(report.skipped, default=None):
         raise ValueError(f"cannot quantize {name}, since {report.skipped[name]}; exclude it to leave it dense")
     checkpoint.notes += [f"{name}: {note}" for name, note in report.notes.items()]

@@ -5,6 +5,7 @@ import warnings
 from torch import nn
 
 from mxtensor import _compat
+from mxtensor._checkpoint import kv_cache
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
@@ -53,7 +54,7 @@ def save(
     entries = _entries(names)
 
     def write(layout: Layout) -> Output:
-        output = plan_output(entries, names, layout, config, shard_size, reader)
+        output = plan_output(entries, names, layout, config, shard_size, reader, kv_cache.held(names, entries))
         output.documents |= documents
         check_loadable(output, names, target)
         write_output(output, target, Run())

@@ -25,8 +25,8 @@ from mxtensor._checkpoint.files.folders import (
     read_shards,
 )
 from mxtensor._checkpoint.files.watch import Watch
-from mxtensor._checkpoint.schemes import detect_layout, fp8, mistral, mlx_models
-from mxtensor._checkpoint.schemes.base import Layout, Stored
+from mxtensor._checkpoint.schemes import detect_layout, fp8, kv_cache, mistral, mlx_models
+from mxtensor._checkpoint.schemes.base import CacheScales, Layout, Stored
 from mxtensor._checkpoint.schemes.mlx import MLX, mlx_settings
 from mxtensor._checkpoint.schemes.native import Native
 from mxtensor._checkpoint.schemes.raw import rename_fp8_scales
@@ -56,6 +56,7 @@ class Checkpoint:
     sizes: dict[str, int]  # Of each tensor in the files.
     notes: list[str]
     watch: Watch = field(default_factory=Watch)  # Over every file that it was read from.
+    cache: CacheScales | None = None  # If its KV cache is FP8.
     metadata: dict[str, str] = field(default_factory=dict)  # Of all its headers.
     params: dict[str, Any] | None = None  # params.json without the quantization, if it is in Mistral's form.
 
@@ -132,7 +133,8 @@ def _open_consolidated(path: Path, weights: Path, watch: Watch, keep_fp8: bool) 
     for name, entry in source.entries.items():
         module, dot, leaf = name.rpartition(".")
         entries[own_modules.get(module, module) + dot + leaf] = entry
-    return replace(source, entries=entries, params=params)
+    cache = source.cache and {own_modules.get(layer, layer): scales for layer, scales in source.cache.items()}
+    return replace(source, entries=entries, cache=cache, params=params)
 
 
 def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -177,6 +179,7 @@ def assemble(
         rename_fp8_scales(stored)
     try:
         packed = layout.read(stored)
+        cache = kv_cache.read(stored)
         packed |= fp8.read(stored, layout)
         entries = stored.unclaimed | packed
         if isinstance(layout, MLX):
@@ -195,7 +198,7 @@ def assemble(
     entries = dict(sorted(entries.items(), key=lambda item: natural_order(item[0])))
     sizes = {entry.stored[0] if entry.stored else name: entry.form.nbytes for name, entry in raw.items()}
     source = Checkpoint(path, folder, list(shards), config, layout, stored.dtype, entries, sizes, stored.notes)
-    return replace(source, metadata={key: text for each in metadata for key, text in each.items()})
+    return replace(source, cache=cache, metadata={key: text for each in metadata for key, text in each.items()})
 
 
 def _model_dtype(config: Mapping[str, Any], entries: Mapping[str, Entry]) -> torch.dtype:

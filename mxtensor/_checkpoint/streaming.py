@@ -45,6 +45,9 @@ class Quantization:
         self.jobs: dict[str, Job] = {}  # Of the entries that are rounded.
         self.skipped: dict[str, str] = {}
         self.errors: dict[str, float] = {}
+        self.changes_values = False  # Whether any layer will compute otherwise than the source's.
+        self.kv_cache = False  # Whether calibration is to fill `cache_scales`: the keys' and the values', by layer.
+        self.cache_scales: Mapping[str, tuple[float, float]] = {}
         matrices = [name for name, entry in self.sources.items() if len(entry.form.shape) >= 2]
         for name in matrices:
             self._decide(name, self._job(name))
@@ -88,10 +91,12 @@ class Quantization:
             return
         assert job is not None and axis is not None
         if form.format != job.format:
+            self.changes_values = True
             self.jobs[name] = job
             form = Form(form.shape, form.dtype, job.format, axis, job.activations, False, job.rule)
             self.entries[name] = Entry(form, partial(self._quantize, name), entry.stored)
         elif self.request.activations is not None and job.activations != form.activations:
+            self.changes_values = True
             form = form._replace(activations=job.activations, static_input=False)
             self.entries[name] = replace(entry, form=form, read=lambda: with_activations(entry.read(), job.activations))  # type: ignore[arg-type]
 
@@ -108,6 +113,8 @@ class Quantization:
             return "left dense by the source; name it in include to convert it"
         if name in self._unservable and form.format is None and self.request.include is None:
             return self._unservable[name]
+        if self.sources[name].decoded is not None and self.request.include is None:
+            return "left in FP8 by the source"
         if form.dtype not in FLOAT_DTYPES:
             return f"its dtype is {form.dtype}, not float32, bfloat16 or float16"
         if axis is None:

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--for", dest="server", metavar="SERVER", help=f"{', '.join(SERVERS)}: write only what it can load")
     add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
     add("--calibration", metavar="FILE|self", help="text to run the model on, which loads all of it into memory")
+    add("--kv-cache", type=str.lower, choices=["fp8"], help="have servers keep it so; needs --calibration")
     add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")
     add("--shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace a checkpoint that the target already holds")
@@ -49,6 +50,7 @@ def run(options: argparse.Namespace) -> None:
         options.to,
         server=options.server,
         head=options.head,
+        kv_cache=options.kv_cache,
         calibration=_calibration(options),
         device=choose_device(options.device) if options.calibration else None,
         progress=sys.stderr.isatty() and find_spec("tqdm") is not None,

@@ -220,7 +220,7 @@ def test_non_finite_weights_are_named(format, value, llama, out):
         ({}, "needs a format"),
         (
             {"format": "mxfp6_e2m3", "to": "compressed-tensors"},
-            "compressed-tensors stores nvfp4, mxfp4, mxfp8, but .* --to mxtensor",
+            "compressed-tensors stores nvfp4, mxfp4, mxfp8, fp8, .*, but .* --to mxtensor",
         ),
         ({"format": "mxfp4", "to": "modelopt"}, "modelopt stores nvfp4, mxfp8"),
         ({"format": "nvfp4", "activations": "mxfp8", "to": "modelopt"}, "modelopt has no scheme"),

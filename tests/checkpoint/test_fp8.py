@@ -92,11 +92,11 @@ def test_damage_is_refused(format, leaf, out):
 
 
 @pytest.mark.parametrize("layout", ["compressed-tensors", "modelopt", "gpt-oss"])
-@pytest.mark.parametrize("format, activations", [("fp8", None), ("fp8_block", None), ("mxfp4", "fp8")])
-def test_other_layouts_refuse_it_and_write_nothing(format, activations, layout, out):
+@pytest.mark.parametrize("format, activations", [("fp8", "mxfp8"), ("nvfp4", "fp8"), ("mxfp8", "fp8_block")])
+def test_other_layouts_refuse_what_they_have_no_scheme_for_and_write_nothing(format, activations, layout, out):
     model = plain_model()
     mx.convert(model, format, activations)
-    with pytest.raises(ValueError, match=r"fp8|stores nvfp4"):
+    with pytest.raises(ValueError, match=r"no scheme for|stores mxfp4"):
         mx.save(model, out, layout)
     assert not out.exists()
 

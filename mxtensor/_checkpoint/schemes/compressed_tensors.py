@@ -1,18 +1,27 @@
 """compressed-tensors, which llm-compressor writes and vLLM serves."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from mxtensor._checkpoint.schemes.base import LinearLayout, Modules, Recipe, Stored
-from mxtensor._formats import FP8, FP8_BLOCK, MXFP4, MXFP8, NVFP4, Format
+from mxtensor._checkpoint.entries import Entry, Form
+from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, CacheScales, LinearLayout, Modules, Recipe, Scheme, Stored
+from mxtensor._checkpoint.schemes.groups import own_formats
+from mxtensor._formats import FP8, FP8_BLOCK, FP8_FORMATS, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
 
 COMPRESSORS = {NVFP4: "nvfp4-pack-quantized", MXFP4: "mxfp4-pack-quantized", MXFP8: "mxfp8-quantized"}
+E4M3 = {"type": "float", "num_bits": 8, "symmetric": True}
+FP8_WEIGHTS: dict[Format, dict[str, Any]] = {
+    FP8: {"strategy": "channel"},
+    FP8_TENSOR: {"strategy": "tensor"},
+    FP8_BLOCK: {"strategy": "block", "block_structure": list(FP8_BLOCK.block_shape)},
+}
 
 
 class CompressedTensors(LinearLayout):
     name = method = "compressed-tensors"
-    formats = tuple(COMPRESSORS)
+    formats = (*COMPRESSORS, *FP8_FORMATS)
+    holds_cache = True
     divides = True
     packed_name = "weight_packed"
     global_name = "weight_global_scale"
@@ -31,52 +40,79 @@ class CompressedTensors(LinearLayout):
             alike = {name: recipe.activations for name, recipe in recipes.items() if recipe and recipe.format == format}
             if not alike:
                 raise ValueError(f"{module} in {stored.path} is stored as {format}, which no group in config.json is")
-            return alike[_group_of(stored, module, alike)]
+            return alike[stored.groups.best(module, alike)]
 
         return {module: choose(module, format) for module, format in modules.items()}
 
     def fp8_activations(self, stored: Stored, module: str, format: Format) -> Format | None:
-        groups = stored.settings["config_groups"]
-        plain = [name for name, group in groups.items() if group.get("weights") and not _recipe(stored, name, group)]
-        inputs = groups[_group_of(stored, module, plain)].get("input_activations") if plain else None
-        if not inputs or not inputs.get("dynamic") or (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
-            return None
-        return FP8_BLOCK if inputs.get("group_size") == FP8_BLOCK.block else FP8
+        inputs = _fp8_inputs(stored, module)
+        return _activations(inputs) if inputs and inputs.get("dynamic") else None
+
+    def has_static_fp8_inputs(self, stored: Stored, module: str) -> bool:
+        inputs = _fp8_inputs(stored, module)
+        return inputs is not None and not inputs.get("dynamic")
+
+    def serves_input_scale(self, form: Form, is_expert: bool) -> bool:
+        return not (is_expert and form.format == FP8 and form.activations in FP8_FORMATS)
+
+    def check(self, name: str, form: Form) -> None:
+        super().check(name, form)
+        if form.format in FP8_FORMATS:
+            is_known = form.activations in (None, *FP8_FORMATS)
+        else:
+            is_known = form.activations not in FP8_FORMATS or (form.format == MXFP4 and not form.static_input)
+        if not is_known:
+            raise ValueError(f"{self.name} has no scheme for {name}, which is {form.recipe}; {OWN_LAYOUT}")
+
+    def cache_entries(self, cache: CacheScales) -> dict[str, Entry]:
+        entries = super().cache_entries(cache)
+        if not _by_head(cache):
+            return entries
+        return {name: Entry.of(entry.read()[:, None, None]) for name, entry in entries.items()}
 
     def describe(self, modules: Modules) -> dict[str, Any]:
+        schemes = modules.groups()
         groups = {
-            f"group_{index}": {
-                "targets": names if len(modules.packed) > 1 else ["Linear", *modules.unusual],
-                "format": COMPRESSORS[recipe.format],
-                "weights": _arguments(recipe.format, dynamic=False),
-                "input_activations": recipe.activations and _arguments(recipe.activations, dynamic=True),
+            group: {
+                "targets": names if len(schemes) > 1 else ["Linear", *modules.unusual],
+                "format": _compressor(scheme),
+                "weights": _weight_arguments(scheme.format),
+                "input_activations": _input_arguments(scheme),
                 "output_activations": None,
             }
-            for index, (recipe, names) in enumerate(modules.packed.items())
+            for group, (scheme, names) in schemes.items()
         }
-        compressors = {COMPRESSORS[recipe.format] for recipe in modules.packed}
+        compressors = {_compressor(scheme) for scheme, _ in schemes.values()}
         return {
             "quant_method": self.method,
             "format": compressors.pop() if len(compressors) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": [f"re:{re.escape(name[:-1])}.*" if name.endswith(".*") else name for name in modules.dense],
-            "kv_cache_scheme": None,
+            "kv_cache_scheme": None if modules.cache is None else _cache_arguments(modules.cache),
+            **own_formats({group: scheme[:2] for group, (scheme, _) in schemes.items()}),
         }
 
 
-def _group_of(stored: Stored, module: str, names: Iterable[str]) -> str:
-    """As in compressed-tensors, a name wins over a pattern, a pattern over a class, and then the first group."""
-
-    def rank(name: str) -> tuple[bool, bool, bool]:
-        targets = stored.settings["config_groups"][name]["targets"]
-        is_matched = any(re.match(target[3:], module) for target in targets if target.startswith("re:"))
-        return module in targets, is_matched, "Linear" in targets
-
-    return max(names, key=rank)
+def _compressor(scheme: Scheme) -> str:
+    return COMPRESSORS.get(scheme.format, "float-quantized" if scheme.activations else "naive-quantized")
 
 
-def _arguments(format: Format, dynamic: bool) -> dict[str, Any]:
+def _weight_arguments(format: Format) -> dict[str, Any]:
+    if format in FP8_FORMATS:
+        return {**E4M3, **FP8_WEIGHTS[format], "dynamic": False}
+    return _block_arguments(format, dynamic=False)
+
+
+def _input_arguments(scheme: Scheme) -> dict[str, Any] | None:
+    if scheme.activations not in FP8_FORMATS:
+        return scheme.activations and _block_arguments(scheme.activations, dynamic=True)
+    if scheme.activations == FP8_BLOCK:
+        return {**E4M3, "strategy": "group", "group_size": FP8_BLOCK.block, "dynamic": True}
+    return {**E4M3, "strategy": "tensor" if scheme.is_static else "token", "dynamic": not scheme.is_static}
+
+
+def _block_arguments(format: Format, dynamic: bool) -> dict[str, Any]:
     two_level = format.has_global_scale
     return {
         "type": "float",
@@ -89,20 +125,49 @@ def _arguments(format: Format, dynamic: bool) -> dict[str, Any]:
     }
 
 
+def _by_head(cache: CacheScales) -> bool:
+    return any(len(values) > 1 for roles in cache.values() for values in roles.values())
+
+
+def _cache_arguments(cache: CacheScales) -> dict[str, Any]:
+    return {**E4M3, "strategy": "attn_head" if _by_head(cache) else "tensor", "dynamic": False}
+
+
 def _format(arguments: Mapping[str, Any]) -> Format | None:
     facts = arguments.get("type"), arguments.get("num_bits"), arguments.get("group_size")
     return next((format for format in COMPRESSORS if facts == ("float", format.element.bits, format.block)), None)
 
 
+def _is_plain_fp8(arguments: Mapping[str, Any]) -> bool:
+    return not _format(arguments) and (arguments.get("type"), arguments.get("num_bits")) == ("float", 8)
+
+
+def _activations(inputs: Mapping[str, Any]) -> Format | None:
+    if not _is_plain_fp8(inputs):
+        return _format(inputs)
+    if inputs.get("group_size") == FP8_BLOCK.block:
+        return FP8_BLOCK
+    return FP8 if inputs.get("dynamic") else FP8_TENSOR
+
+
+def _fp8_inputs(stored: Stored, module: str) -> Mapping[str, Any] | None:
+    """The settings of a layer's activations, where it is plain FP8 on either side."""
+    groups = stored.groups.schemes
+    sides = {name: filter(None, map(group.get, ("weights", "input_activations"))) for name, group in groups.items()}
+    names = [name for name in groups if groups[name].get("weights") and any(map(_is_plain_fp8, sides[name]))]
+    inputs = groups[stored.groups.best(module, names)].get("input_activations") if names else None
+    return inputs if inputs and _activations(inputs) else None
+
+
 def _recipe(stored: Stored, name: str, group: Mapping[str, Any]) -> Recipe | None:
-    """A group's formats; None for plain FP8, which fp8.py reads."""
+    """A group's formats; None for plain FP8 weights, which fp8.py reads."""
     weights, inputs = group.get("weights"), group.get("input_activations")
-    if not weights or (not _format(weights) and (weights.get("type"), weights.get("num_bits")) == ("float", 8)):
+    if not weights or _is_plain_fp8(weights):
         return None
-    for role, arguments in (("weights", weights), ("activations", inputs)):
-        if arguments and not (_format(arguments) and arguments.get("symmetric", True)):
+    for role, arguments, format_of in (("weights", weights, _format), ("activations", inputs, _activations)):
+        if arguments and not (format_of(arguments) and arguments.get("symmetric", True)):
             facts = ", ".join(f"{key} {arguments.get(key)}" for key in ("type", "num_bits", "group_size", "symmetric"))
             raise stored.unknown_scheme(f"{name} in config.json", f"{role} of {facts}")
     format = _format(weights)
     assert format is not None
-    return Recipe(format, _format(inputs) if inputs else None)
+    return Recipe(format, _activations(inputs) if inputs else None)

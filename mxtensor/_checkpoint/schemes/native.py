@@ -13,12 +13,15 @@ from mxtensor._layouts import TILES
 # A file states the first version that knows all of its formats, so that older releases read what they can.
 FIRST_VERSION = 1
 VERSION = 2
-SINCE_VERSION = dict.fromkeys(FP8_FORMATS, 2)
+FP8_VERSION = 2
+SINCE_VERSION = dict.fromkeys(FP8_FORMATS, FP8_VERSION)
+WITH_CACHE = {"quant_method": "mxtensor", "version": FP8_VERSION, "kv_cache": "fp8"}  # Settings, with KV scales.
 LEAVES = {"data": "qdata", "scale": "block_scale"}  # Other parts are stored under their own names.
 
 
 class Native(Layout):
     name = method = "mxtensor"
+    holds_cache = True
 
     def fields(self, name: str, form: Form) -> Fields:
         assert form.format is not None
@@ -33,6 +36,8 @@ class Native(Layout):
         """It holds them all."""
 
     def describe(self, modules: Modules) -> dict[str, Any]:
+        if modules.cache is not None:
+            return dict(WITH_CACHE)
         return {"quant_method": self.method, "version": _version(modules.packed)}
 
     def metadata(self, forms: Mapping[str, Form]) -> dict[str, str]:

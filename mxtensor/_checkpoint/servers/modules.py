@@ -11,7 +11,8 @@ from mxtensor._model.naming import ModelMap
 
 def listed_modules(entries: Mapping[str, Entry], origins: Mapping[str, str], names: ModelMap) -> Modules:
     """Loaders match these against their own names for modules, so both the stored and the model's are listed."""
-    modules = Modules({}, [], [])
+    static: set[str] = set()
+    modules = Modules({}, [], [], static)
     for name, entry in entries.items():
         form, origin = entry.form, origins[name]
         place, weight = names.place(origin), names.weight(origin)
@@ -24,6 +25,7 @@ def listed_modules(entries: Mapping[str, Entry], origins: Mapping[str, str], nam
             tied = {use.layer for use in weight.uses if use.name != place.name} if weight and place else set()
             kept = [layer for layer in layers if layer not in tied]
             modules.packed.setdefault(Recipe(form.format, form.activations), []).extend(kept or [name])
+            static.update(kept if form.static_input else ())
             modules.dense.extend(layer for layer in layers if layer not in kept)
             if weight and not is_experts and not isinstance(weight.uses[0].module, nn.Linear):
                 modules.unusual.extend(kept)

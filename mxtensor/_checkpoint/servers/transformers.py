@@ -6,7 +6,7 @@ from itertools import chain
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.schemes.base import Layout, Modules, Recipe
 from mxtensor._checkpoint.servers.base import Export
-from mxtensor._formats import MXFP4, MXFP8
+from mxtensor._formats import MXFP4
 from mxtensor._model.naming import ModelMap
 
 # An export in another tool's layout has this key in its `quantization_config`, and `from_pretrained` then uses our
@@ -27,7 +27,7 @@ def transformers_notes(export: Export) -> Iterator[str]:
         elif fault := _fault_with_experts(export.entries, names, modules):
             yield f"without mxtensor, transformers {fault}; {REMEDY}"
     # It does not know the layout. It refuses weights of half the width, but takes 8-bit codes for the values.
-    if export.layout.name == "modelopt" and {recipe.format for recipe in modules.packed} == {MXFP8}:
+    if export.layout.name == "modelopt" and all(recipe.format.element.bits == 8 for recipe in modules.packed):
         yield f"without mxtensor, transformers loads this layout's weights but not their scales; {REMEDY}"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from mxtensor._checkpoint.servers import vllm_fp8
 from mxtensor._checkpoint.servers.base import Export, Server
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
 from mxtensor._model.fused import fused_sets
@@ -16,9 +17,11 @@ def _faults(export: Export) -> Iterator[str]:
     for (format, activations), layers in export.modules.packed.items():
         if format == NVFP4 and activations not in (None, NVFP4):
             yield f"vLLM refuses nvfp4 weights with {activations} activations, as in {layers[0]}; use nvfp4 or none"
+    yield from vllm_fp8.faults(export)
 
 
 def _differences(export: Export) -> Iterator[str]:
+    yield from vllm_fp8.differences(export)
     for format, activations in export.modules.packed:
         if format in (MXFP4, MXFP8) and activations is None and export.layout.name == "compressed-tensors":
             yield f"vLLM has no weight-only {format}: where the GPU can, it quantizes these layers' activations too"
