@@ -13,7 +13,7 @@ from mxtensor._checkpoint.files.containers import is_lfs_pointer
 from mxtensor._checkpoint.files.folders import WEIGHT_SUFFIXES, module_folders
 
 CHECKPOINT_FILES = re.compile(
-    r"(config|hf_quant_config)\.json|(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
+    r"(config|hf_quant_config|quantization_config)\.json|(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
     r"|model(\.safetensors)?-\d+-of-\d+\.safetensors|pytorch_model-\d+-of-\d+\.bin"
     r"|consolidated(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     r"|diffusion_pytorch_model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
