@@ -85,7 +85,11 @@ def as_consolidated(output: Output, source: Checkpoint, server: Server | None) -
     """Gives planned files Mistral's names, if the source has them, since vLLM goes by those."""
     if (params := source.params) is None:
         return output
-    _check_row_order(output, source, server)
+    if not isinstance(output.layout, Native) and (fault := _fault(output, source, params)):
+        if server is not None:
+            raise ValueError(f"{server.name} could not serve the result, so nothing was written: {fault}")
+        output.notes.append(fault)
+        output.verdict = Verdict()
 
     def renamed(file: str) -> str:
         return CONSOLIDATED + file.removeprefix("model")
@@ -105,16 +109,13 @@ def as_consolidated(output: Output, source: Checkpoint, server: Server | None) -
     return output
 
 
-def _check_row_order(output: Output, source: Checkpoint, server: Server | None) -> None:
+def _fault(output: Output, source: Checkpoint, params: Mapping[str, Any]) -> str | None:
+    remedy = "for a transformers folder, call mxtensor.load and mxtensor.save"
+    if params.get("moe") and not params.get("qk_nope_head_dim"):
+        return f"vLLM cannot load Mixtral from Mistral's files; {remedy}"
     rotated = [name for name in unservable_weights(source) if ROTATED.fullmatch(name)]
     packed = [name for name in rotated if output.entries[name].form.format not in (None, FP8_TENSOR)]
-    if not packed or isinstance(output.layout, Native):
-        return
-    fault = f"vLLM will misread {packed[0]}, since {MISREAD}; to serve it packed, call mxtensor.load and mxtensor.save"
-    if server is not None:
-        raise ValueError(f"{server.name} could not serve the result, so nothing was written: {fault}")
-    output.notes.append(fault)
-    output.verdict = Verdict()
+    return f"vLLM will misread {packed[0]}, since {MISREAD}; {remedy}" if packed else None
 
 
 def _with_names(settings: Any, rename: Callable[[str], str]) -> Any:

@@ -10,16 +10,19 @@ from torch import Tensor
 
 from mxtensor._checkpoint.entries import Entry, Form, with_dtype
 from mxtensor._checkpoint.experts import join_experts
+from mxtensor._checkpoint.schemes.base import Layout, LinearLayout
+from mxtensor._checkpoint.schemes.comfyui import ComfyUI
 from mxtensor._checkpoint.schemes.mlx import MLX
-from mxtensor._checkpoint.schemes.raw import decoded
+from mxtensor._checkpoint.schemes.raw import changed, decoded
 from mxtensor._checkpoint.schemes.swizzled import Padded, without_padding
 from mxtensor._checkpoint.source import Checkpoint
+from mxtensor._formats import NVFP4
 from mxtensor._model.families import OBSOLETE
 from mxtensor._model.limits import MAX_COMPUTED_BYTES
 from mxtensor._model.naming import ModelMap
 from mxtensor._model.places import NUMBER
 from mxtensor._model.weights import Role
-from mxtensor._tensor import BlockScaledTensor
+from mxtensor._tensor import BlockScaledTensor, with_activations
 from mxtensor._tensor.copies import in_preferred_layout
 
 BELONG_TOGETHER = "check that config.json, or the model, belongs to these weights"
@@ -55,6 +58,22 @@ def with_dense_tables(source: Checkpoint, entries: Mapping[str, Entry], names: M
     if tables:
         source.notes.append(f"decoded to dense, as servers need: {listed(tables)}; --to mxtensor keeps them packed")
     return {**entries, **{name: decoded(entries[name]) for name in tables}}
+
+
+def without_dynamic_nvfp4(source: Checkpoint, entries: Mapping[str, Entry], layout: Layout) -> dict[str, Entry]:
+    """ComfyUI finds the scale of NVFP4 activations as it runs, which servers cannot. It is too late to calibrate."""
+    if not isinstance(source.layout, ComfyUI) or not isinstance(layout, LinearLayout):
+        return dict(entries)
+    dynamic = [
+        name for name, entry in entries.items() if entry.form.activations == NVFP4 and not entry.form.static_input
+    ]
+    if dynamic:
+        source.notes.append(f"the activations of {listed(dynamic)} stay dense, as {layout.name} needs calibrated ones")
+
+    def drop(q: Any) -> Tensor:
+        return with_activations(q, None)
+
+    return {**entries, **{n: changed(entries[n], entries[n].form._replace(activations=None), drop) for n in dynamic}}
 
 
 def loaders(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> dict[str, Loader]:

@@ -27,7 +27,7 @@ from mxtensor._checkpoint.files.folders import (
 from mxtensor._checkpoint.files.watch import Watch
 from mxtensor._checkpoint.schemes import detect_layout, fp8, kv_cache, mistral, mlx_models
 from mxtensor._checkpoint.schemes.base import CacheScales, Layout, Stored
-from mxtensor._checkpoint.schemes.mlx import MLX, mlx_settings
+from mxtensor._checkpoint.schemes.mlx import MLX, with_mlx_settings
 from mxtensor._checkpoint.schemes.native import Native
 from mxtensor._checkpoint.schemes.raw import rename_fp8_scales
 from mxtensor._extras import require
@@ -145,9 +145,10 @@ def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[s
     config = _read_settings(watch.add(folder / CONFIG))
     holders = [holder for holder in (config, config.get("text_config")) if isinstance(holder, dict)]
     found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
-    settings: Any = mlx_settings(config) or next(filter(None, found), {})
+    settings: Any = next(filter(None, found), {})
     if not isinstance(settings, dict):
         raise ValueError(f"quantization_config in {folder / CONFIG} must be a JSON object, not {settings!r}")
+    settings = with_mlx_settings(config, settings)
     check_config(config, folder / CONFIG)
     # No model computes in float8. Such weights are read as bfloat16.
     config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if str(config.get(key)).startswith("float8")}

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from mxtensor._checkpoint.files.folders import CONFIG, STAGING
+from mxtensor._checkpoint.consolidated import as_transformers
+from mxtensor._checkpoint.files.folders import CONFIG, PARAMS, STAGING
 from mxtensor._checkpoint.files.tokenizer import load_tokenizer
 from mxtensor._checkpoint.fitting import checked_loaders
 from mxtensor._checkpoint.loading import load_model
@@ -87,7 +88,7 @@ def load_language_model(name: str, dtype: str | None) -> tuple[Any, Any]:
     """
     require("transformers", "transformers")
     path = Path(name).expanduser()
-    if path.exists() and not (path / CONFIG).is_file() and not (path / STAGING).exists():
+    if path.exists() and not any((path / each).exists() for each in (CONFIG, PARAMS, STAGING)):
         raise ValueError(f"{name} has no {CONFIG}; give a model's folder or its Hub id")
     if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise ValueError(f"there is no folder {name}; give a model's folder or its Hub id")
@@ -104,12 +105,14 @@ def load_language_model(name: str, dtype: str | None) -> tuple[Any, Any]:
 
 
 def _causal_model(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    is_mistrals = checkpoint.params is not None
+    checkpoint = as_transformers(checkpoint)
     transformers, config = require("transformers", "transformers"), parse_config(checkpoint.config, checkpoint.path)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"transformers has none of the type {config.model_type}")
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     checkpoint.config["architectures"] = [model_class.__name__]
-    if checkpoint.layout.method:
+    if checkpoint.layout.method or is_mistrals:
         return load_model(checkpoint, dtype, None)
     # transformers maps dense files into memory, which lets `convert` drop each weight as it goes.
     # It would fill a missing weight with random numbers.

@@ -60,6 +60,11 @@ def test_a_header_may_leave_out_the_models_prefix(tmp_path):
     assert (weight._input_scale == 3).all()
 
 
+def test_a_header_that_outlived_its_layers_is_harmless(tmp_path):
+    weight = torch.randn(8, 64)
+    assert torch.equal(loaded(tmp_path, {"0.weight": weight}, listing(format="nvfp4"), (8, 64)), weight)
+
+
 @pytest.mark.parametrize(("marks", "activations"), [(0, "fp8_tensor"), (2, None)])
 def test_older_fp8_files_mix_scaled_and_plain_layers(marks, activations, tmp_path):
     data = torch.randn(8, 64).to(E4M3)
@@ -127,6 +132,24 @@ def test_an_export_is_one_padded_and_swizzled_file(activations, tmp_path):
     assert torch.equal(stored["0.weight_scale"].view(torch.uint8), in_tiles(plain["0.weight.block_scale"]))
     again = mx.load(tmp_path / "out/model.safetensors", model=linears((40, 96), (256, 64)))
     assert_holds(again[0].weight, "nvfp4", model[0].weight.dequantize(), activations)
+
+
+def test_a_mixed_file_changes_layout_and_keeps_its_values(tmp_path):
+    codes = random_codes("nvfp4", 128, 64)
+    data = torch.randn(8, 64).to(E4M3)
+    tensors = nvfp4_layer(codes) | {
+        "1.weight": data,
+        "1.weight_scale": torch.tensor(0.25),
+        "1.input_scale": torch.ones(()),
+    }
+    marks = {"_quantization_metadata": json.dumps({"layers": {"0": "nvfp4", "1": "float8_e4m3fn"}})}
+    source = write_folder(tmp_path / "in", tensors, metadata=marks)
+    for layout, activations in (("comfyui", "nvfp4"),):
+        notes = mx.quantize_checkpoint(source, tmp_path / layout, to=layout).notes
+        assert any("0.weight stay dense" in note for note in notes) == (activations is None)
+        model = mx.load(tmp_path / layout, model=linears((128, 64), (8, 64)), keep_fp8=True)
+        assert_holds(model[0].weight, "nvfp4", codes.values / 2, activations)
+        assert_holds(model[1].weight, "fp8_tensor", data.float() / 4, "fp8_tensor")
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import mxtensor as mx
+from mxtensor._cli import main
 from tests.checkpoint.makers import random_codes
 from tests.checkpoint.support import logits, raw_tensors, safetensors, settings
 from tests.support.numerics import is_packed
@@ -140,7 +141,8 @@ def test_fp8_scales_follow_their_rows(tmp_path):
 def test_a_quantized_copy_stays_in_mistrals_form(family, tmp_path, out):
     params = FAMILIES[family]
     source = write(tmp_path / "in", random_weights(params), params)
-    mx.quantize_checkpoint(source, out, "nvfp4", shard_size=40_000)
+    notes = mx.quantize_checkpoint(source, out, "nvfp4", shard_size=40_000).notes
+    assert any("cannot load Mixtral" in note for note in notes) == family.startswith("Mixtral")
     assert {path.name.partition("-")[0].partition(".")[0] for path in out.iterdir()} <= {
         "consolidated",
         "params",
@@ -185,6 +187,22 @@ def test_calibration_gives_a_transformers_folder_in_the_place_of_an_older_copy(t
     mx.quantize_checkpoint(source, out, "nvfp4", activations="nvfp4", calibration=batches, overwrite=True)
     assert settings(out)["quant_method"] == "compressed-tensors" and not list(out.glob("consolidated*"))
     assert mx.load(out).model.layers[0].self_attn.q_proj.weight._input_scale is not None
+
+
+def test_the_command_generates_from_mistrals_files(llama, tmp_path):
+    source = write(tmp_path / "in", random_weights(DENSE), DENSE)
+    for path in llama.glob("tokenizer*"):
+        shutil.copy(path, source)
+    assert main(["generate", str(source), "--prompt", "hi", "--max-new-tokens", "2"]) == 0
+
+
+def test_the_vision_towers_rows_are_reordered_by_its_own_heads(tmp_path):
+    params = FAMILIES["Mistral3ForConditionalGeneration"]
+    weights = random_weights(params)
+    tower = mx.load(write(tmp_path / "in", weights, params)).model.vision_tower
+    stored = weights["vision_encoder.transformer.layers.0.attention.wk.weight"]
+    halves = [stored[:32:2], stored[1:32:2], stored[32::2], stored[33::2]]
+    assert torch.equal(tower.transformer.layers[0].attention.k_proj.weight, torch.cat(halves))
 
 
 def test_a_model_that_transformers_lacks_loads_under_mistrals_names(tmp_path):

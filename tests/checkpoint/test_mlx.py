@@ -54,6 +54,12 @@ def test_each_layer_has_its_own_mode(bits, quantizes_inputs, tmp_path):
     assert torch.equal(model[3].weight, affine)
 
 
+def test_settings_that_outlived_the_quantization_are_harmless(tmp_path):
+    weight = torch.randn(4, 64)
+    folder = folder_of(tmp_path, {"0.weight": weight}, {"bits": 4, "group_size": 64})
+    assert torch.equal(mx.load(folder, model=linears((4, 64)))[0].weight, weight)
+
+
 def test_what_would_be_misread_is_refused(tmp_path):
     packed = layer("0", random_codes("mxfp4", 4, 64))
     for tensors, settings, cause in [

@@ -150,7 +150,7 @@ def test_a_single_file_of_plain_float8_is_a_source(dtype, tmp_path):
 def test_float8_with_scales_of_an_unknown_name_is_not_taken_for_plain(tmp_path):
     tensors = {"fc.weight": torch.randn(32, 32).to(torch.float8_e4m3fn), "fc.weightscale": torch.tensor(0.01)}
     safetensors.save_file(tensors, tmp_path / "scaled.safetensors")
-    with pytest.raises(ValueError, match="no weight of"):
+    with pytest.raises(ValueError, match=r"scheme that fc\.weightscale belongs to"):
         mx.quantize_checkpoint(tmp_path / "scaled.safetensors", tmp_path / "out", "nvfp4")
 
 

@@ -6,7 +6,7 @@ from mxtensor._checkpoint.schemes.comfyui import ComfyUI, has_marked_layers
 from mxtensor._checkpoint.schemes.compressed_tensors import CompressedTensors
 from mxtensor._checkpoint.schemes.deepseek import DeepSeek, MiniMax
 from mxtensor._checkpoint.schemes.gpt_oss import GptOss
-from mxtensor._checkpoint.schemes.mlx import MLX
+from mxtensor._checkpoint.schemes.mlx import MLX, drop_stale_settings
 from mxtensor._checkpoint.schemes.modelopt import ModelOpt
 from mxtensor._checkpoint.schemes.native import Native
 from mxtensor._checkpoint.schemes.quark import Quark
@@ -32,6 +32,7 @@ def writable_layout(name: str) -> Layout:
 
 
 def detect_layout(stored: Stored) -> Layout:
+    drop_stale_settings(stored)
     for key, method in (("mxtensor", "mxtensor"), ("tensor_names", "torchao")):  # These need no config.json.
         if any(key in metadata for metadata in stored.metadata):
             return BY_METHOD[method]

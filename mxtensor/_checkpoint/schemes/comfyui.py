@@ -24,7 +24,7 @@ from mxtensor._checkpoint.schemes.fp8 import FP8_DTYPES
 from mxtensor._checkpoint.schemes.modelopt import ModelOpt
 from mxtensor._checkpoint.schemes.raw import changed, viewed
 from mxtensor._checkpoint.schemes.swizzled import LAYERS_KEY, Padded, tiled_shape, unswizzled
-from mxtensor._formats import FP8, MXFP8, NVFP4, Format, takes_static_scale
+from mxtensor._formats import FP8, FP8_TENSOR, MXFP8, NVFP4, Format, takes_static_scale
 from mxtensor._layouts import round_up, swizzle_scales
 from mxtensor._tensor import BlockScaledTensor
 
@@ -33,6 +33,7 @@ OLD_MARK = "scaled_fp8"  # A tensor in files from before layers had settings. Tw
 DENSE_INPUTS = "full_precision_matrix_mult"
 BLOCK_FORMATS = {format.name: format for format in (NVFP4, MXFP8)}
 PLAIN_FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+NAMES = {format: name for name, format in BLOCK_FORMATS.items()} | {FP8_TENSOR: "float8_e4m3fn"}
 # Parts of an all-in-one file that ComfyUI loads without its quantized layers.
 DENSE_PARTS = ("first_stage_model.", "vae.", "audio_vae.", "vocoder.")
 KEPT_METADATA = ("config",)  # Of a source's header: settings that ComfyUI cannot tell from a model's shapes.
@@ -48,7 +49,7 @@ def _is_old_mark(name: str) -> bool:
 
 class ComfyUI(Padded, Layout):
     name = method = "comfyui"
-    formats = tuple(BLOCK_FORMATS.values())
+    formats = (*BLOCK_FORMATS.values(), FP8_TENSOR)
     inputs_last = True
     splits_experts = True
 
@@ -83,12 +84,14 @@ class ComfyUI(Padded, Layout):
         super().check(name, form)
         if len(form.shape) != 2 or not name.endswith(".weight"):
             raise ValueError(f"comfyui stores the weights of named layers, unlike {name}; exclude it, or {OWN_LAYOUT}")
-        if form.activations not in (None, form.format):
+        if form.activations not in (None, form.format, FP8 if form.format == FP8_TENSOR else None):
             raise ValueError(f"comfyui has no scheme for {name}, which is {form.recipe}; {OWN_LAYOUT}")
 
     def fields(self, name: str, form: Form) -> Fields:
         assert form.format is not None
         fields = _Unswizzled().fields(name, form)
+        if form.format == FP8_TENSOR:
+            return fields
         rows = round_up(form.shape[0], form.format.block)
         shapes = {"data": (rows, fields["data"].form.shape[1]), "scale": tiled_shape(*fields["scale"].form.shape)}
         return fields | {
@@ -98,6 +101,8 @@ class ComfyUI(Padded, Layout):
     def encode(self, name: str, q: BlockScaledTensor) -> Iterator[tuple[str, Tensor]]:
         fields = self.fields(name, Form.of(q))
         parts = dict(_Unswizzled().encode(name, q))
+        if q.format == FP8_TENSOR:
+            return iter(parts.items())
         data = parts[fields["data"].name].view(torch.uint8)
         data = F.pad(data, (0, 0, 0, fields["data"].form.shape[0] - len(data)))
         arranged = {
@@ -113,7 +118,7 @@ class ComfyUI(Padded, Layout):
 
     def metadata(self, forms: Mapping[str, Form]) -> dict[str, str]:
         layers = {
-            name.removesuffix(".weight"): {"format": form.format.name}
+            name.removesuffix(".weight"): {"format": NAMES[form.format]}
             | ({} if form.activations else {DENSE_INPUTS: True})
             for name, form in forms.items()
             if form.format is not None
@@ -136,7 +141,7 @@ def _layers(stored: Stored) -> dict[str, dict[str, Any]]:
     tensors = stored.unclaimed
     layers: dict[str, Any] = {}
     for name in [name for name in tensors if _is_old_mark(name)]:
-        settings = {"format": "float8_e4m3fn", DENSE_INPUTS: tensors.pop(name).form.values == 2}
+        settings = {"format": NAMES[FP8_TENSOR], DENSE_INPUTS: tensors.pop(name).form.values == 2}
         prefix = name.removesuffix(OLD_MARK)
         layers |= {module: settings for module in stored.ending(".weight_scale") if module.startswith(prefix)}
     for module in stored.ending(LAYER_MARK):
@@ -146,7 +151,17 @@ def _layers(stored: Stored) -> dict[str, dict[str, Any]]:
         if LAYERS_KEY in metadata:
             listed = parse_json(metadata[LAYERS_KEY], f"the {LAYERS_KEY} of {stored.path}")["layers"]
             layers |= _under_full_names(stored, listed)
-    return {module: {"format": each} if isinstance(each, str) else each for module, each in layers.items()}
+    return {
+        module: {"format": settings} if isinstance(settings, str) else settings
+        for module, settings in layers.items()
+        if _is_quantized(stored, module)
+    }
+
+
+def _is_quantized(stored: Stored, module: str) -> bool:
+    """A header may outlive the layers that it lists, as when another tool decodes or extracts them."""
+    weight = stored.unclaimed.get(f"{module}.weight")
+    return f"{module}.weight_scale" in stored.unclaimed or (weight is not None and weight.form.dtype.itemsize == 1)
 
 
 def _under_full_names(stored: Stored, layers: Mapping[str, Any]) -> dict[str, Any]:

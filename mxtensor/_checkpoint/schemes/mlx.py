@@ -15,17 +15,29 @@ from mxtensor._model.families import EMBEDDING
 
 WORD_BITS = 32
 FORMATS_BY_WORDS = {format.block * format.element.bits / WORD_BITS: format for format in (MXFP4, NVFP4, MXFP8)}
+OTHERWISE = "unless MLX"  # Among the settings: those that hold if no weight is MLX's.
 AFFINE = "affine"
 LARGEST_NVFP4 = NVFP4.element.max * E4M3.max  # MLX's global scale is the value that this stands for.
 
 
-def mlx_settings(config: dict[str, Any]) -> dict[str, Any] | None:
-    """Takes them out of a config.json, if it is MLX's. They name no method."""
-    settings = config.get("quantization")
-    if not isinstance(settings, dict) or not {"bits", "group_size"} <= settings.keys():
-        return None
-    del config["quantization"]
-    return settings | {"quant_method": MLX.method, "quantize_activations": config.pop("quantize_activations", False)}
+def with_mlx_settings(config: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
+    """Takes MLX's settings out of a config.json, if it has them. They name no method."""
+    settings = config.get("quantization", usual)
+    if not isinstance(settings, dict) or "quant_method" in settings or not {"bits", "group_size"} <= settings.keys():
+        return usual
+    config.pop("quantization", None)
+    others = usual if "quant_method" in usual else {}
+    activations = config.pop("quantize_activations", False)
+    return settings | {"quant_method": MLX.method, "quantize_activations": activations, OTHERWISE: others}
+
+
+def drop_stale_settings(stored: Stored) -> None:
+    """MLX's settings stay in the config.json of a model that another tool decoded, or quantized again."""
+    has_parts = (
+        entry.form.dtype == torch.uint32 or name.endswith(".scales") for name, entry in stored.unclaimed.items()
+    )
+    if OTHERWISE in stored.settings and not any(has_parts):
+        stored.settings = stored.settings[OTHERWISE]
 
 
 class MLX(Layout):
