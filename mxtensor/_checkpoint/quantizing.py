@@ -16,6 +16,7 @@ import mxtensor
 from mxtensor._checkpoint import kv_cache as caches
 from mxtensor._checkpoint.card import Original, model_card
 from mxtensor._checkpoint.consolidated import as_consolidated, as_transformers, unservable_weights
+from mxtensor._checkpoint.drafts import pass_through, set_aside, take_in_draft_files
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.files.carrying import carried_files, replacement_notes
@@ -105,7 +106,8 @@ def quantize_checkpoint(
     if not streams and checkpoint.params is not None:
         checkpoint = as_transformers(checkpoint)
         checkpoint.notes.append("the model had to be loaded, so the result has transformers' names and config.json")
-    carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder)
+    drafters = take_in_draft_files(checkpoint)
+    carried = carried_files(source, checkpoint.folder, checkpoint.watch, folder, drafters)
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
     original = Original.read(carried.card, carried.hub_id)
@@ -157,10 +159,12 @@ def _plan(checkpoint: Checkpoint, request: Request, layout: Layout, is_for_serve
     entries = with_dense_tables(checkpoint, entries, names) if is_for_servers else entries
     if layout.joins_experts:
         entries = join_experts(entries, names, checkpoint.notes)
+    drafts = set_aside(entries, names, request)
     work = Quantization(entries, names, request, layout, unservable_weights(checkpoint) if is_for_servers else {})
     if not any(entry.form.format for entry in work.entries.values()):
         reasons = "; ".join(f"{name}: {reason}" for name, reason in list(work.skipped.items())[:2])
         raise ValueError(f"no weight of {checkpoint.path} would be packed ({reasons or 'it has no matrices'})")
+    pass_through(drafts, work)
     return work
 
 

@@ -1,6 +1,7 @@
 """Decides which of a source's other files go into its quantized copy, and reports on every one that does not."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,8 +23,13 @@ class Carried(NamedTuple):
     hub_id: str | None = None
 
 
-def carried_files(location: Location, folder: Path | None, watch: Watch, target: Target) -> Carried:
-    """It also watches those that are part of the model. A log beside them may well grow."""
+def carried_files(
+    location: Location, folder: Path | None, watch: Watch, target: Target, also: Collection[Path] = ()
+) -> Carried:
+    """It also watches those that are part of the model. A log beside them may well grow.
+
+    `also` has files of weights that are to be copied all the same.
+    """
     if folder is None:
         return Carried({}, [])
     copies = {}
@@ -37,7 +43,7 @@ def carried_files(location: Location, folder: Path | None, watch: Watch, target:
             reason = "they describe the old weights"
         if reason is None and SCORES.fullmatch(name):
             reason = "they hold the original's scores"
-        if reason is not None:
+        if reason is not None and folder / path not in also:
             left.setdefault(reason, []).append(name)
             continue
         copies[name] = folder / path

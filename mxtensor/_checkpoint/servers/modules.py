@@ -6,6 +6,7 @@ from torch import nn
 
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.schemes.base import Modules, Recipe
+from mxtensor._model.drafts import find_drafts, served_modules
 from mxtensor._model.naming import ModelMap
 
 
@@ -33,5 +34,16 @@ def listed_modules(entries: Mapping[str, Entry], origins: Mapping[str, str], nam
             modules.dense.append(f"{place.name.rpartition('.')[0]}.*")
         elif len(form.shape) == 2:
             modules.dense.extend(layers)
+    modules.dense.extend(_dense_drafts(entries, names))
     packed = {layer for layers in modules.packed.values() for layer in layers}
     return modules._replace(dense=[layer for layer in dict.fromkeys(modules.dense) if layer not in packed])
+
+
+def _dense_drafts(entries: Mapping[str, Entry], names: ModelMap) -> list[str]:
+    """Patterns, since servers give the layers of multi-token prediction inner names of their own."""
+    drafts = find_drafts(entries, names)
+    if any(entries[name].form.format for name in drafts):
+        stacks = [name for name in drafts if len(entries[name].form.shape) == 3 and ".experts." in name]
+        return [f"{name.partition('.experts.')[0]}.experts.*" for name in stacks if not entries[name].form.format]
+    modules = list(dict.fromkeys(drafts.values()))
+    return [f"{module}.*" for module in [*modules, *served_modules(modules, entries, names)]]
