@@ -86,7 +86,7 @@ def load_model(
     attention: str | None = None,
 ) -> Any:
     is_new = model is None
-    model = _skeleton(source, dtype, attention) if model is None else model
+    model = skeleton_to_fill(source, dtype, attention) if model is None else model
     names = ModelMap(model)
     is_transformers = names.host.library == "transformers"
     if attention is not None and not is_transformers:
@@ -117,7 +117,7 @@ def load_model(
     return model.eval() if is_new else model
 
 
-def _skeleton(source: Checkpoint, dtype: torch.dtype | None, attention: str | None) -> nn.Module:
+def skeleton_to_fill(source: Checkpoint, dtype: torch.dtype | None, attention: str | None) -> nn.Module:
     if attention is not None:  # Older models choose their attention's class as they are built.
         source = replace(source, config=source.config | {"attn_implementation": attention})
     try:
@@ -138,13 +138,13 @@ def _read_tensors(
             wanted = names.tensors[name]
             tensor = fitted(name, tensor, wanted, dtypes[name], placement.device_of(name, wanted))
             tensors[name] = nn.Parameter(tensor, wanted.requires_grad) if isinstance(wanted, nn.Parameter) else tensor
-    _restore_ties(tensors, names)
+    restore_ties(tensors, names)
     if unused := unused_tensors(source, names):
         source.notes.append(f"{type(names.model).__name__} has no use for {listed(unused)}")
     return tensors, placement
 
 
-def _restore_ties(tensors: dict[str, Tensor], names: ModelMap) -> None:
+def restore_ties(tensors: dict[str, Tensor], names: ModelMap) -> None:
     """Tied names share one tensor again, unless the checkpoint gives them different values."""
     ties: dict[int, list[str]] = {}
     for name, tensor in names.tensors.items():

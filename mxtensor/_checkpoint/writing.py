@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -75,11 +76,12 @@ def check_loadable(output: Output, names: ModelMap, target: Target) -> None:
         raise ValueError(f"the result would not load{remedy}, so nothing was written: {error}") from error
 
 
-def write_output(output: Output, target: Target, run: Run) -> Replacement:
+def write_output(output: Output, target: Target, run: Run, opened: Stage | None = None) -> Replacement:
+    """`opened` is the target's stage, if the caller holds that already."""
     scales: dict[str, list[object]] = {}
-    with staged(target, run.fingerprint) as stage:
+    with nullcontext(opened) if opened else staged(target, run.fingerprint) as stage:
         for file, members in output.shards.items():
-            if stage.path(file).exists() and stage.path(f"/facts/{file}").exists():
+            if _is_written(stage, file, run):
                 for name in members:
                     run.advance(name)
             else:
@@ -103,6 +105,12 @@ def write_output(output: Output, target: Target, run: Run) -> Replacement:
     return replacement
 
 
+def _is_written(stage: Stage, file: str, run: Run) -> bool:
+    """A stage that holds a calibration outlives a change of layout, so each shard tells which run wrote it."""
+    facts = stage.path(f"/facts/{file}")
+    return stage.path(file).exists() and facts.exists() and json.loads(facts.read_text()).get("run") == run.fingerprint
+
+
 def _write_shard(output: Output, stage: Stage, file: str, run: Run) -> None:
     members, layout, scales = output.shards[file], output.layout, {}
 
@@ -115,9 +123,10 @@ def _write_shard(output: Output, stage: Stage, file: str, run: Run) -> None:
             scales[name] = served_scales(tensor)
         run.advance(name)
 
+    stage.path(f"/facts/{file}").unlink(missing_ok=True)
     with stage.writing(file) as draft, run.sources.unchanged():
         write_safetensors(draft, *output.header(file), (pair for name in members for pair in tensors(name)))
     origins = [output.origins[name] for name in members]
     measured = {origin: run.errors[origin] for origin in origins if origin in run.errors}
     with stage.writing(f"/facts/{file}") as draft:
-        draft.write_text(json.dumps({"errors": measured, "scales": scales}))
+        draft.write_text(json.dumps({"run": run.fingerprint, "errors": measured, "scales": scales}))

@@ -3,13 +3,12 @@
 import argparse
 import json
 import sys
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from mxtensor._checkpoint import quantize_checkpoint
+from mxtensor._checkpoint.calibrating import Calibration, Text
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE
-from mxtensor._checkpoint.quantizing import Calibration
 from mxtensor._checkpoint.schemes import WRITABLE
 from mxtensor._checkpoint.servers import SERVERS
 from mxtensor._cli.options import (
@@ -19,7 +18,7 @@ from mxtensor._cli.options import (
     positive_integer,
 )
 from mxtensor._quantization.calibration.reading import check_readable
-from mxtensor._quantization.calibration.text import SELF, calibration_batches
+from mxtensor._quantization.calibration.text import SELF
 from mxtensor._quantization.plan import METHODS
 
 
@@ -31,8 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--to", metavar="LAYOUT", help=f"{', '.join(WRITABLE)} (default: the first, if it holds the model)")
     add("--for", dest="server", metavar="SERVER", help=f"{', '.join(SERVERS)}: write only what it can load")
     add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
-    add("--calibration", metavar="FILE|self", help="text to run the model on, which loads all of it into memory")
     add("--kv-cache", type=str.lower, choices=["fp8"], help="have servers keep it so; needs --calibration")
+    add("--calibration", metavar="FILE|self", help="text to run the model on, a block at a time; self loads all of it")
+    add("--smooth", action="store_true", help="move the activations' range into the weights; needs --calibration")
     add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")
     add("--shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace a checkpoint that the target already holds")
@@ -50,10 +50,11 @@ def run(options: argparse.Namespace) -> None:
         options.to,
         server=options.server,
         head=options.head,
+        smooth=options.smooth,
         kv_cache=options.kv_cache,
         calibration=_calibration(options),
         device=choose_device(options.device) if options.calibration else None,
-        progress=sys.stderr.isatty() and find_spec("tqdm") is not None,
+        progress=(sys.stderr.isatty() or options.calibration is not None) and find_spec("tqdm") is not None,
         **{name: getattr(options, name) for name in passed},
     )
     print(json.dumps(report.to_dict(), indent=2) if options.json else report.table(options.all))
@@ -67,4 +68,4 @@ def _calibration(options: argparse.Namespace) -> Calibration | None:
     if options.calibration != SELF:
         check_readable(options.calibration, options.encoding)
     window = {name: getattr(options, name) for name in ("windows", "length", "seed", "encoding")}
-    return partial(calibration_batches, options.calibration, **window)
+    return Text(options.calibration, **window)

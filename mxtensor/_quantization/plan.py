@@ -33,6 +33,7 @@ class Job:
     activations: Format | None
     asked_method: str | None = None
     asked_rule: str | None = None
+    keeps_values: bool = False  # It was decoded from the format that it is to have, and only its inputs are wanted.
     largest_input: float = 0.0
     rows_met: int = 0  # Counted where only the largest input is sought.
     input_scale: Tensor | None = None

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mxtensor as mx
-from mxtensor._quantization.calibration.kv_cache import CacheObserver, cache_scales
-from mxtensor._quantization.calibration.running import evaluating
+from mxtensor._quantization.calibration.kv_cache import CacheObserver
+from mxtensor._quantization.calibration.running import checked_batches, evaluating
 from tests.support.models import MODELS, tiny_model
 
 transformers = pytest.importorskip("transformers")
@@ -23,6 +23,16 @@ FAMILIES = {
     "lfm2": DECODER | {"layer_types": ["conv", "full_attention"]},
     "deepseek_v3": MODELS["bert"][1] | LATENT | {"num_key_value_heads": 4},
 }
+
+
+def cache_scales(model, calibration):
+    """From one pass of the whole model over each batch."""
+    observer = CacheObserver(model)
+    with evaluating(model):
+        for batch in checked_batches(calibration, model):
+            with observer.watching(batch.token_mask()):
+                batch.run(model)
+    return observer.scales()
 
 
 def built(kind, sizes):

@@ -19,6 +19,7 @@ from mxtensor._checkpoint.files.target import Replacement, Target
 
 LOCK = "lock"
 OLD = "old-"  # Starts the name of a folder of files that are being replaced.
+SCRATCH = "scratch"
 FINGERPRINT = "/fingerprint"  # No file of a checkpoint can have this name.
 
 
@@ -30,6 +31,12 @@ class Stage:
     def path(self, name: str) -> Path:
         """Where the file `name` waits. No loader would take it for part of a model."""
         return self.folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+
+    def scratch(self) -> Path:
+        """An empty folder, for files that no later run wants."""
+        shutil.rmtree(self.folder / SCRATCH, ignore_errors=True)
+        (self.folder / SCRATCH).mkdir()
+        return self.folder / SCRATCH
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
@@ -47,7 +54,7 @@ class Stage:
                 raise
             remedy = "nothing is lost, so make room if the disk is full and run the same command again"
             raise OSError(
-                error.errno, f"cannot write {self.target.given / name}: {error.strerror}; {remedy}"
+                error.errno, f"cannot write {self.target.given / name.lstrip('/')}: {error.strerror}; {remedy}"
             ) from error
         finally:
             draft.unlink(missing_ok=True)
@@ -100,6 +107,8 @@ class Stage:
             if path.name.startswith(OLD):
                 if with_old_files:
                     shutil.rmtree(path)
+            elif path.name == SCRATCH and not path.is_symlink():
+                shutil.rmtree(path)
             elif path.name not in (MOVING, LOCK):
                 path.unlink()
 

@@ -132,7 +132,9 @@ class TransformersHost(Host):
 
     def finish_loading(self, loaded: Iterable[Tensor], device: torch.device | str | None) -> None:
         """Has transformers compute what checkpoints do not hold, such as rotary frequencies."""
+        given = set()  # One that is on the meta device will be read later.
         for tensor in loaded:
+            given.add(id(tensor))
             tensor._is_hf_initialized = True  # type: ignore[attr-defined]
         tables = [
             table
@@ -140,7 +142,10 @@ class TransformersHost(Host):
             for table in (_compat.parameters_of(module), _compat.buffers_of(module))
         ]
         pending = [
-            (table, name, old) for table in tables for name, old in table.items() if old is not None and old.is_meta
+            (table, name, old)
+            for table in tables
+            for name, old in table.items()
+            if old is not None and old.is_meta and id(old) not in given
         ]
         for table, name, old in pending:
             blank = torch.empty_like(old, device=device or "cpu")

@@ -27,6 +27,11 @@ class Watcher(Protocol):
     def watching(self, mask: Tensor | None) -> AbstractContextManager[None]:
         """Surrounds each finished block's pass over a batch, whose `Call.token_mask` is given."""
 
+    def state(self) -> Any:
+        """What it has seen, as JSON, for a run that resumes."""
+
+    def restore(self, state: Any) -> None: ...
+
 
 class Steps(NamedTuple):
     """What is done to each block besides the method: `transforms` in turn before it, and `watchers` after."""
@@ -80,6 +85,7 @@ class Block:
     watchers: Sequence[Watcher] = ()
     outputs: list[Shelved] = field(default_factory=list)
     original_outputs: list[Shelved] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
 
     @property
     def in_chain(self) -> bool:
@@ -102,7 +108,7 @@ class Block:
     def pack(self) -> None:
         """Rounds the jobs that the method left, from the values that their weights have now."""
         for job in self.jobs:
-            if job.packed is None:
+            if job.packed is None and not job.keeps_values:
                 job.packed = self.packer.whole(job.name)
 
     def finish(self, run: Callable[[int], Any]) -> None:
@@ -116,17 +122,18 @@ class Block:
                 self.outputs.append(self.work.shelf.put(hidden_state(output)))
 
     @contextmanager
-    def editing(self, in_place: bool) -> Iterator[list[Change]]:
-        """Lets the parameters be changed: copies of them, unless `in_place`. The list fills at the end."""
+    def editing(self, in_place: bool) -> Iterator[Callable[[], list[Change]]]:
+        """Lets the parameters be changed: copies of them, unless `in_place`. What it gives finds the changes."""
         rounded = {id(job.weight.tensor) for job in self.jobs}
         dense = [weight for weight in self.parameters if id(weight.tensor) not in rounded]
         before = [weight.tensor.clone() if in_place else weight.tensor for weight in dense]
-        changes: list[Change] = []
+
+        def find_changes() -> list[Change]:
+            pairs = zip(dense, before, strict=True)
+            return [(weight, weight.tensor) for weight, old in pairs if not torch.equal(weight.tensor, old)]
+
         with substituted((weight, _copy(weight.tensor)) for weight in (() if in_place else self.parameters)):
-            yield changes
-            for weight, old in zip(dense, before, strict=True):
-                if not torch.equal(weight.tensor, old):
-                    changes.append((weight, weight.tensor))
+            yield find_changes
 
 
 def all_parameters(model: nn.Module) -> list[Weight]:

@@ -62,9 +62,11 @@ class Gptq:
         starved = statistics.starved()
         fed = [matrix for matrix in range(len(statistics.tokens)) if matrix not in starved]
         for job in feed:
+            job.largest_input = statistics.largest
+        feed = [job for job in feed if not job.keeps_values]
+        for job in feed:
             # This is the result wherever data is lacking, and the solver overwrites the rest.
             job.packed = packer.whole(job.name)
-            job.largest_input = statistics.largest
             fallback = "search" if job.rule == "search" else "rtn"
             job.asked_method = "gptq" if fed else fallback
             if starved:
@@ -80,8 +82,7 @@ class Gptq:
         weights = [_as_stack(job.weight.tensor.detach().movedim(job.weight.axis, -1)) for job in jobs]
         parts = [job.packed._parts.map(_as_stack) for job in jobs if job.packed is not None]
         heights = [weight.shape[1] for weight in weights]
-        at_once = max(OUTPUTS_AT_ONCE.get(weights[0].device.type, OUTPUTS_AT_ONCE_ELSEWHERE) // sum(heights), 1)
-        at_once = min(at_once, matrices_within_budget(weights[0].shape[2]))
+        at_once = matrices_at_once(sum(heights), weights[0].shape[2], weights[0].device.type)
         for first in range(0, len(matrices), at_once):
             chosen = matrices[first : first + at_once]
             outer, inner = (_side_by_side(parts, role, chosen) for role in ("global_scale", "scale"))
@@ -94,6 +95,10 @@ class Gptq:
             )
             for part, own_data, own_scales in zip(parts, data.split(heights, 1), scales.split(heights, 1), strict=True):
                 part.data[chosen], part.scale[chosen] = own_data, own_scales
+
+
+def matrices_at_once(outputs: int, width: int, device: str) -> int:
+    return min(max(OUTPUTS_AT_ONCE.get(device, OUTPUTS_AT_ONCE_ELSEWHERE) // outputs, 1), matrices_within_budget(width))
 
 
 def _side_by_side(parts: Sequence[Parts], role: str, matrices: list[int]) -> Tensor | None:

@@ -10,10 +10,7 @@ from torch import Tensor, nn
 
 from mxtensor._extras import require
 from mxtensor._formats import E4M3
-from mxtensor._progress import progress
 from mxtensor._quantization.calibration.calibrate import HEADROOM
-from mxtensor._quantization.calibration.observer import quick_products
-from mxtensor._quantization.calibration.running import checked_batches, evaluating
 from mxtensor._quantization.calibration.statistics import largest_input
 from mxtensor._runtime.attention import cache_argument
 
@@ -74,6 +71,12 @@ class CacheObserver:
     def _notice(self, name: str, seen: KeysAndValues) -> None:
         self._largest[name] = _most([seen, self._largest.get(name, seen)])
 
+    def state(self) -> dict[str, KeysAndValues]:
+        return self._largest
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._largest = {name: KeysAndValues(*pair) for name, pair in state.items()}
+
     def scales(self) -> dict[str, KeysAndValues]:
         """By layer: what a server divides by before it rounds to E4M3. Layers that never ran are left out."""
         largest = {name: self._largest[name] for name in self.layers if name in self._largest}
@@ -99,13 +102,3 @@ def _scales(layer: nn.Module, largest: KeysAndValues) -> KeysAndValues:
     if hasattr(layer, "kv_lora_rank"):  # Latent attention's two parts lie side by side, under the keys' scale.
         largest = KeysAndValues(max(largest), max(largest))
     return KeysAndValues(*(HEADROOM * each / E4M3.max if each else 1.0 for each in largest))
-
-
-def cache_scales(model: nn.Module, calibration: Iterable[Any]) -> dict[str, KeysAndValues]:
-    """From one pass of a whole model over each batch."""
-    observer = CacheObserver(model)
-    with evaluating(model), quick_products():
-        for batch in progress(checked_batches(calibration, model), "KV cache", "batch"):
-            with observer.watching(batch.token_mask()):
-                batch.run(model)
-    return observer.scales()

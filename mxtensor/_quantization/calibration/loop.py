@@ -1,7 +1,7 @@
 """The one loop over a model's blocks, whether they are in memory or read from a checkpoint in turn."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 from mxtensor._progress import progress
@@ -49,7 +49,7 @@ class Loop:
         if any(job.packed is not None for job in before):
             with work.as_rounded():
                 chain.restart_quantized()
-        self._store.resume(chain)
+        self._store.resume(chain, work)
         needs_the_end = (after and is_isolated) or any(self._steps)
         end = len(inside) if needs_the_end else max((index + 1 for index, jobs in enumerate(inside) if jobs), default=0)
         for index in progress(range(chain.position, end), self._method.label, "block"):
@@ -66,18 +66,20 @@ class Loop:
     def _process_next(self, chain: Chain, jobs: list[Job]) -> None:
         module = self._work.structure.blocks[chain.position]
         calls = chain.calls(chain.quantized), chain.calls(chain.original)
-        block = Block(self._work, module, jobs, *calls, self._steps.watchers)
         with self._store.holding(module):
-            self._process(block)
-            chain.advance(block.original_outputs, block.outputs)
-            self._store.keep(block, chain)
+            self._process(Block(self._work, module, jobs, *calls, self._steps.watchers), chain)
 
-    def _process(self, block: Block) -> None:
+    def _process(self, block: Block, chain: Chain | None = None) -> None:
         transforms = self._steps.transforms
-        with block.editing(in_place=not self._store.is_whole) if transforms else nullcontext([]) as changes:
+        with ExitStack() as stack:
+            find_changes = stack.enter_context(block.editing(in_place=not self._store.is_whole)) if transforms else list
             for transform in transforms:
                 transform(block)
             self._method.process(block)
             if transforms:
                 block.pack()  # Their new values may be gone after this.
-        self._work.changes += changes
+            block.changes = find_changes()
+            if chain is not None:
+                chain.advance(block.original_outputs, block.outputs)
+            self._store.keep(block, chain)
+        self._work.changes += block.changes

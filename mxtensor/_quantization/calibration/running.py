@@ -55,14 +55,17 @@ class Call(NamedTuple):
 
 def checked_batches(calibration: Iterable[Any], model: nn.Module) -> list[Call]:
     """Every batch that holds values, on the model's device."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("calibration runs the model, but some of its weights are on the meta device; load them first")
+    return calls_of(calibration, next(model.parameters(), torch.empty(0)).device)
+
+
+def calls_of(calibration: Iterable[Any], device: torch.device | str) -> list[Call]:
     if isinstance(calibration, (str, bytes, Tensor, Mapping)) or not isinstance(calibration, Iterable):
         raise TypeError(
             "calibration is an iterable of batches, each a tensor or a dict of keyword arguments, "
             f"not a {type(calibration).__name__}; put one batch in a list, and tokenize text first"
         )
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError("calibration runs the model, but some of its weights are on the meta device; load them first")
-    device = next(model.parameters(), torch.empty(0)).device
     calls = []
     for index, batch in enumerate(calibration):
         if not isinstance(batch, (Tensor, Mapping)):

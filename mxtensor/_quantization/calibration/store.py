@@ -10,7 +10,7 @@ from torch import nn
 from mxtensor._quantization.calibration.shelf import Shelf
 
 if TYPE_CHECKING:
-    from mxtensor._quantization.calibration.block import Block
+    from mxtensor._quantization.calibration.block import Block, Work
     from mxtensor._quantization.calibration.chain import Chain
 
 
@@ -36,8 +36,8 @@ class Store:
     def remember(self, key: str, facts: Any) -> None:
         """`facts` are JSON."""
 
-    def keep(self, block: Block, chain: Chain) -> None:
-        """Takes a finished block, with the chain just past it."""
+    def keep(self, block: Block, chain: Chain | None) -> None:
+        """Takes a finished block, with the chain just past it; or a whole model that has none."""
 
-    def resume(self, chain: Chain) -> None:
+    def resume(self, chain: Chain, work: Work) -> None:
         """Moves the chain past the blocks that an interrupted run kept."""
