@@ -5,13 +5,14 @@ from functools import partial
 from mxtensor._checkpoint.schemes import writable_layout, writable_layouts
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.servers.base import Export, Server, Verdict
+from mxtensor._checkpoint.servers.llama_cpp import LLAMA_CPP
 from mxtensor._checkpoint.servers.modules import listed_modules
 from mxtensor._checkpoint.servers.transformers import MARK, own_layout_notes, transformers_notes
 from mxtensor._checkpoint.servers.vllm import VLLM
 
 __all__ = ["MARK", "Export", "Server", "Verdict", "listed_modules", "own_layout_notes", "transformers_notes"]
 
-SERVERS = {server.name: server for server in (VLLM,)}
+SERVERS = {server.name: server for server in (VLLM, LLAMA_CPP)}
 
 
 def server_named(name: str | None) -> Server | None:
