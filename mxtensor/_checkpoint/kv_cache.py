@@ -10,7 +10,7 @@ from mxtensor._checkpoint.fitting import listed
 from mxtensor._checkpoint.schemes.base import CacheScales, Layout
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._checkpoint.streaming import Quantization
-from mxtensor._model.kv_cache import HELD_SCALES, drop_cache_scales
+from mxtensor._model.kv_cache import HELD_SCALES, without_cache_scales
 from mxtensor._model.naming import ModelMap
 from mxtensor._quantization.calibration.kv_cache import caching_layers
 
@@ -32,7 +32,7 @@ def _stored_names(names: ModelMap, stored: Iterable[str]) -> dict[str, str]:
 
 def hold(cache: CacheScales | None, names: ModelMap, stored: Iterable[str]) -> None:
     """Leaves the scales on a model that is being loaded, where only `held` looks for them."""
-    drop_cache_scales(names.model)
+    without_cache_scales(names.model)
     if cache is not None:
         for layer, name in _stored_names(names, stored).items():
             setattr(names.model.get_submodule(layer), HELD_SCALES, cache.get(name, {}))

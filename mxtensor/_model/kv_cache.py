@@ -5,7 +5,9 @@ from torch import nn
 HELD_SCALES = "_mxtensor_cache_scales"  # An attribute of each attention layer.
 
 
-def drop_cache_scales(model: nn.Module) -> bool:
-    """They were measured on weights that are about to change. Tells whether there were any."""
+def without_cache_scales(model: nn.Module) -> dict[str, str]:
+    """Drops them, as the weights that they were measured on change. Gives a report's note, if there were any."""
     dropped = [vars(module).pop(HELD_SCALES, None) for module in model.modules()]
-    return any(scales is not None for scales in dropped)
+    if all(scales is None for scales in dropped):
+        return {}
+    return {"KV cache": "the scales that the model was loaded with were for other weights, and will not be saved"}

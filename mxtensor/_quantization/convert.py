@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mxtensor._formats import Format
 from mxtensor._model.connection import connect
-from mxtensor._model.kv_cache import drop_cache_scales
+from mxtensor._model.kv_cache import without_cache_scales
 from mxtensor._model.memory import release_file_pages
 from mxtensor._model.offload import Offload, check_not_in_groups
 from mxtensor._model.weights import Weight, find_weights
@@ -99,8 +99,7 @@ def carry_out(
 
         changes, notes = calibrate(model, jobs, calibration, bits_per_weight, steps or Steps())
     notes |= {job.name: "; ".join(job.notes) for job in jobs if job.notes}
-    if jobs and drop_cache_scales(model):
-        notes["KV cache"] = "the scales that the model was loaded with were for other weights, and will not be saved"
+    notes |= without_cache_scales(model) if jobs else {}
     report = Report(model_bytes(model), skipped=planned.skipped | spoiled, notes=notes)
     packer = Packer.in_module(model, jobs)
     weights = {weight.name: weight for weight in find_weights(model)}

@@ -75,7 +75,7 @@ class Report(BaseReport):
     model.
     """
 
-    notes: dict[str, str] = field(default_factory=dict)  # Where calibration data was lacking.
+    notes: dict[str, str] = field(default_factory=dict)  # Such as where calibration data was lacking.
     fused: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 
 from mxtensor import _compat
 from mxtensor._model.connection import connect
+from mxtensor._model.kv_cache import without_cache_scales
 from mxtensor._model.weights import Use, Weight, find_weights
 from mxtensor._quantization.report import ConvertedWeight, Report, model_bytes
 from mxtensor._runtime.fuse import fuse
@@ -50,6 +51,7 @@ def pack(model: nn.Module) -> Report:
         report.converted[weight.name] = ConvertedWeight.of(tensor, weight.tensor.nbytes, tensor.nbytes, "trained")
         weight.replace(tensor)
     _record_broken_ties(model, weights)
+    report.notes |= without_cache_scales(model)
     report.bytes_after = model_bytes(model)
     report.fused = fuse(model)
     return report

@@ -107,11 +107,28 @@ def test_converting_any_part_of_a_loaded_model_drops_them(source, tmp_path, out)
     assert not is_declared(out) and not scales(out)
 
 
+def test_training_drops_them(calibrated, out):
+    model = mx.load(calibrated)
+    mx.training.convert(model, mx.training.Recipe("mxfp8", quantization_aware=True))
+    assert "KV cache" in mx.training.pack(model).notes
+    mx.save(model, out)
+    assert not is_declared(out) and not scales(out)
+
+
 def test_they_can_be_added_to_a_packed_source(source, calibrated, tmp_path, out):
     mx.quantize_checkpoint(source("llama"), tmp_path / "in", "mxfp8")
     mx.quantize_checkpoint(tmp_path / "in", out, calibration=TOKENS.split(1), kv_cache="FP8")
     assert_same_weights(mx.load(out), mx.load(calibrated))
     assert scales(out) == {name: pytest.approx(scale, rel=0.02) for name, scale in scales(calibrated).items()}
+
+
+def test_gpt2s_lie_in_the_child_that_vllm_has(source, tmp_path, out):
+    report = mx.quantize_checkpoint(
+        source("gpt2"), tmp_path / "in", "fp8", method="rtn", calibration=[TOKENS], kv_cache="fp8"
+    )
+    assert report.command.endswith("--kv-cache-dtype fp8")
+    mx.save(mx.load(tmp_path / "in"), out, "modelopt")
+    assert "transformer.h.1.attn.attn.v_scale" in scales(out) and scales(out) == scales(tmp_path / "in")
 
 
 def test_the_command_takes_it(source, tmp_path, out):

@@ -149,7 +149,7 @@ class Layout:
 
     def cache_entries(self, cache: CacheScales) -> dict[str, Entry]:
         return {
-            f"{layer}.{role}_scale": Entry.of_scales(values, (len(values),))
+            f"{cache_module(layer)}.{role}_scale": Entry.of_scales(values, (len(values),))
             for layer, roles in cache.items()
             for role, values in roles.items()
         }
@@ -393,6 +393,11 @@ class LinearLayout(Layout):
                 stored.unclaimed[name] = Entry.of_scales([1.0], self.scalar)  # For `entry` to claim.
                 scales[module] = math.nan
         return usable_scales(scales, stored.notes)
+
+
+def cache_module(layer: str) -> str:
+    """Where an attention layer's KV scales lie. vLLM keeps them in a child `attn`, and adds that to any other name."""
+    return f"{layer}.attn" if layer.endswith(".attn") else layer
 
 
 def like_of(module: str) -> str:

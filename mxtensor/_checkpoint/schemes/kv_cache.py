@@ -13,6 +13,7 @@ PARTS = re.compile(
     r"(?P<layer>.+?)(\.[qkv]+_proj)?\.(?P<role>kv|k|v|q|prob)_(?P<kind>scale|zero_point|bias)"
     r"|(?P<projected>.+)\.(?P<output>[kv])_proj\.output_scale"
 )
+SERVERS_CHILD = re.compile(r"(attn|attention|mixer)\.attn$")  # As `cache_module` adds it.
 
 
 def read(stored: Stored) -> CacheScales | None:
@@ -32,7 +33,7 @@ def read(stored: Stored) -> CacheScales | None:
         elif match["role"] == "prob":
             stored.notes.append(f"{name} is dropped, since it belongs to attention's arithmetic and not to the cache")
         else:
-            roles = cache.setdefault(match["layer"] or match["projected"], {})
+            roles = cache.setdefault(SERVERS_CHILD.sub(r"\1", match["layer"] or match["projected"]), {})
             roles |= dict.fromkeys(match["role"] or match["output"], values)  # `kv` is both.
     if _is_fp8(scheme):
         return cache

@@ -17,6 +17,7 @@ from mxtensor._checkpoint.schemes.base import (
     Recipe,
     Scheme,
     Stored,
+    cache_module,
     decode,
     like_of,
     usable_for_experts,
@@ -103,7 +104,7 @@ class ModelOpt(LinearLayout):
 
     def cache_entries(self, cache: CacheScales) -> dict[str, Entry]:
         def module(layer: str, role: str) -> str:
-            return f"{layer}.{role}_proj" if role != "q" and layer.endswith(PROJECTED_CACHES) else layer
+            return f"{layer}.{role}_proj" if role != "q" and layer.endswith(PROJECTED_CACHES) else cache_module(layer)
 
         return {
             f"{module(layer, role)}.{role}_scale": Entry.of_scales([max(values)], self.scalar)

@@ -28,7 +28,7 @@ def _differences(export: Export) -> Iterator[str]:
 
 
 def _commands(export: Export, folder: str) -> list[list[str]]:
-    return [["vllm", "serve", folder]]
+    return [["vllm", "serve", folder, *vllm_fp8.arguments(export)]]
 
 
 VLLM = Server("vllm", ("compressed-tensors", "modelopt", "gpt-oss"), _faults, _differences, _commands)

@@ -1,4 +1,4 @@
-"""What vLLM 0.35 needs of FP8 layers."""
+"""What vLLM 0.35 needs of FP8 layers and an FP8 KV cache."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from mxtensor._checkpoint.servers.base import Export
 from mxtensor._formats import FP8, FP8_BLOCK, FP8_FORMATS, FP8_TENSOR
 from mxtensor._model.families import EXPERT_NUMBER
 from mxtensor._model.fused import fused_sets
+from mxtensor._quantization.calibration.kv_cache import caching_layers, is_latent
 
 TILE = FP8_BLOCK.block
 STATIC = "fp8_tensor with calibrated fp8 activations"
@@ -63,3 +64,11 @@ def differences(export: Export) -> Iterator[str]:
             yield "vLLM has no weight-only fp8_block in this layout: it quantizes these layers' activations too"
     if export.modules.cache is not None:
         yield "vLLM keeps its KV cache in FP8, which mxtensor.load does not"
+        if any(map(is_latent, caching_layers(export.names.model).values())):
+            # Its loader renames them twice, and no stored name comes out as that of the parameter.
+            yield "vLLM 0.35 does not load the KV cache scales of latent attention: it warns, and takes 1 for each"
+
+
+def arguments(export: Export) -> list[str]:
+    """For `vllm serve`, which does not always follow the checkpoint's settings by itself."""
+    return [] if export.modules.cache is None else ["--kv-cache-dtype", "fp8"]

@@ -34,6 +34,11 @@ def _updates_a_cache(module: nn.Module) -> bool:
     return "update" in inspect.unwrap(type(module).forward).__code__.co_names
 
 
+def is_latent(layer: nn.Module) -> bool:
+    """Whether it caches one compressed vector and a rotated key for all heads, as DeepSeek's attention does."""
+    return hasattr(layer, "kv_lora_rank")
+
+
 class CacheObserver:
     """Remembers the largest key and value of each layer, over all passes. The model may be on the meta device."""
 
@@ -99,6 +104,6 @@ def _most(pairs: Iterable[KeysAndValues]) -> KeysAndValues:
 
 
 def _scales(layer: nn.Module, largest: KeysAndValues) -> KeysAndValues:
-    if hasattr(layer, "kv_lora_rank"):  # Latent attention's two parts lie side by side, under the keys' scale.
+    if is_latent(layer):  # Its two parts lie side by side, under the keys' scale.
         largest = KeysAndValues(max(largest), max(largest))
     return KeysAndValues(*(HEADROOM * each / E4M3.max if each else 1.0 for each in largest))
