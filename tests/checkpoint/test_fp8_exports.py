@@ -19,6 +19,7 @@ from tests.checkpoint.support import (
     write_folder,
 )
 from tests.support.numerics import assert_equal, is_packed, varied
+from tests.support.plain import opened_by_transformers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without mxtensor|vLLM|weight-only|servers that)")
 
@@ -106,8 +107,24 @@ def test_layers_that_differ_only_in_having_a_static_scale_are_told_apart(layout,
     assert_same_weights(reloaded(out, q.shape, q.shape), model)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kind, format", [("gpt2", "fp8"), ("mixtral", "fp8_tensor"), ("qwen3_moe", "fp8_block")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind, format", [("llama", "fp8"), ("mixtral", "fp8"), ("qwen3_moe", "fp8_tensor")])
+def test_transformers_reads_them_without_mxtensor(kind, format, source, out):
+    report = mx.quantize_checkpoint(source(kind), out, format, method="rtn", calibration=[TOKENS], kv_cache="fp8")
+    assert not opened_by_transformers(out, TOKENS).faults and "without mxtensor" not in str(report)
+    theirs = opened_by_transformers(out, TOKENS, "CompressedTensorsConfig")
+    assert all(name.endswith(("k_scale", "v_scale")) for name in theirs.faults)  # A dense model has no use for them.
+    packed = {name: q for name, q in mx.load(out).state_dict().items() if is_packed(q)}
+    assert len(packed) >= 12
+    for name, q in packed.items():  # It rounds the scales to bfloat16, and then their products.
+        torch.testing.assert_close(theirs.state[name].float(), q.dequantize(torch.float32), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", pytest.param("modelopt", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind, format",
+    [("gpt2", "fp8"), ("mixtral", "fp8_tensor"), pytest.param("qwen3_moe", "fp8_block", marks=pytest.mark.slow)],
+)
 def test_whole_models_come_back(kind, format, layout, source, out, tmp_path):
     model = converted(kind, format, format)
     assert mx.quantize_checkpoint(source(kind), out, format, layout, activations=format).layout == layout
@@ -136,7 +153,7 @@ def test_modelopt_lists_each_layers_algorithm(mixed, out):
     assert_same_weights(mx.load(out), mixed)
 
 
-@pytest.mark.parametrize("format", [None, "nvfp4"])
+@pytest.mark.parametrize("format", [None, pytest.param("nvfp4", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("first, second", [LAYOUTS, LAYOUTS[::-1], ["modelopt", "mxtensor"]])
 def test_a_change_of_layout_keeps_another_tools_fp8_layers(first, second, format, mixed, tmp_path, out):
     mx.save(mixed, tmp_path / "in", first)
