@@ -2,10 +2,11 @@
 # the dependencies, with no network, pass its interpreter: `make test PYTHON=python3`.
 
 VENV := .venv
+SERVERS := build/servers
 TORCH ?= torch
 BUILD_CORE = cmake -S . -B build/core >/dev/null && cmake --build build/core -j 4 && cmake --install build/core --prefix .
 
-.PHONY: demo test test-all lint docs benchmark gpu core
+.PHONY: demo test test-all test-servers lint docs benchmark gpu core
 
 ifndef PYTHON
 PYTHON := $(VENV)/bin/python
@@ -24,6 +25,9 @@ test: $(DEV_SETUP) core
 
 test-all: TESTS += -m ""
 test-all: $(ALL_SETUP) test
+
+test-servers: $(DEV_SETUP) core $(SERVERS)/ready
+	MXTENSOR_SERVERS=$(SERVERS) $(PYTHON) -m pytest -q -m "" tests/servers $(TESTS)
 
 lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
@@ -59,4 +63,10 @@ $(VENV)/all-ready: $(VENV)/dev-ready
 	$(PYTHON) -c "import torchvision" 2>/dev/null || { \
 		echo "torchvision does not work with this torch, so the tests of timm will be skipped"; \
 		$(PYTHON) -m pip uninstall -q -y timm torchvision; }
+	touch $@
+
+# vLLM pins other versions of transformers and compressed-tensors than we test with.
+$(SERVERS)/ready: tests/servers/install.py | $(DEV_SETUP)
+	$(PYTHON) -m venv $(SERVERS)
+	$(SERVERS)/bin/python $<
 	touch $@
