@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ has_storage = torch._C._has_storage
 takes_data_of = torch._has_compatible_shallow_copy_type
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 has_functorch_transforms = torch._C._are_functorch_transforms_active
+next_node_number = torch._C._autograd._get_sequence_nr
+number_of_node = methodcaller("_sequence_nr")
 forward_ad_level = partial(getattr, torch.autograd.forward_ad, "_current_level")
 
 grouped_mm = torch._grouped_mm
@@ -140,11 +142,22 @@ def checkpoint_offset(tensor: Tensor) -> Any:
 
 def compile_with_mode(function: Callable[..., Any], *args: Any) -> Any:
     """Under Dynamo, calls a function that enters a `TorchFunctionMode`."""
-    # Inside a checkpoint, the compiler takes entering a mode for a side effect, though leaving it undoes that.
-    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing_modes
-
     _show_grouped_mm_to_modes()
-    return allowing_modes(function, *args)
+    # Inside a checkpoint, the compiler takes entering a mode for a side effect, though leaving it undoes that.
+    return allowing_side_effects(function, *args)
+
+
+def allowing_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Under Dynamo, lets a function change objects from outside the checkpoint or backward pass that it runs in."""
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as allowing
+
+    return allowing(function, *args)
+
+
+def prepare_compiler_for_modes() -> None:
+    """For a mode that is entered outside compiled code. Until the compiler is imported, there can be none."""
+    if "torch._dynamo" in sys.modules:
+        _show_grouped_mm_to_modes()
 
 
 def current_device() -> int:
@@ -175,6 +188,95 @@ def _show_grouped_mm_to_modes() -> None:
     get_overridable_functions().add(grouped_mm)
 
 
+def _translator() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx()
+
+
+@constant_when_compiled
+def current_trace() -> str:
+    """Under Dynamo, a name that changes at each graph break."""
+    return str(torch._guards.CompileContext.current_compile_id())
+
+
+@constant_when_compiled
+def traced_autograd_pass() -> str:
+    """Which pass of an `autograd.Function` Dynamo is tracing, if any. It traces the backward one within the other."""
+    depth = sum(tracer.source_target == "autograd.Function" for tracer in _translator().output.tracers)
+    return ("", "forward", "backward")[min(depth, 2)]
+
+
+def traced_source(tensor: Tensor) -> tuple[str, Any]:
+    """Under Dynamo, the name of the call that made a tensor, and its first argument; or "" for an input."""
+    from torch._dynamo.comptime import comptime
+
+    name = source = ""
+    comptime(_set_name_and_source)
+    return name, source
+
+
+def _set_name_and_source(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    node = context.get_local("tensor").as_proxy().node
+    if not node.args or not isinstance(node.args[0], torch.fx.Node):
+        return
+    name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    value = node.args[0].meta.get("example_value")  # Unlike the node, it is the same inside a subgraph.
+    for variable in frame.output.side_effects.id_to_variable.values():
+        # A view that a subgraph has kept to itself has an `as_proxy` that raises.
+        if not issubclass(type(variable), TensorVariable) or "as_proxy" in vars(variable):
+            continue
+        if variable.proxy.node is node:
+            return
+        if variable.proxy.node.meta.get("example_value") is value:
+            frame.symbolic_locals.update(name=ConstantVariable.create(name.removeprefix("prim_")), source=variable)
+            return
+
+
+def is_used_in_trace(tensor: Tensor) -> bool:
+    """Under Dynamo, whether any call has taken the tensor."""
+    from torch._dynamo.comptime import comptime
+
+    is_used = False
+    comptime(_set_is_used)
+    return is_used
+
+
+def _set_is_used(context: Any) -> None:
+    from torch._dynamo.variables import ConstantVariable
+
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    users = context.get_local("tensor").as_proxy().node.users
+    frame.symbolic_locals["is_used"] = ConstantVariable.create(any(user.target is not torch.positive for user in users))
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the forward of one is running. Unlike `no_grad`, that turns forward-mode derivatives off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def function_of_node(node: Any) -> type | None:
+    """The `autograd.Function` whose backward it runs."""
+    return getattr(node, "_forward_cls", None)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def current_checkpoint() -> Any:
+    """The innermost non-reentrant checkpoint that is recording. Its `recompute_fn` runs its part again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks is None or not getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        return None
+    return hooks[0].__closure__[hooks[0].__code__.co_freevars.index("frame")].cell_contents  # type: ignore[index]
+
+
+# The method by which `nn.DataParallel` copies a module.
+REPLICATE = "_replicate_for_data_parallel"
 # The attribute in which `Module.compile` leaves what runs in place of a module. Copies and pickles leave it out.
 CALL_SLOT = "_compiled_call_impl"
 

@@ -1,7 +1,7 @@
 """Finds a model's products with its weights, however they are spelled.
 
 A call becomes a `Product`, whose operands are traced to weights in one of two ways. `Followed` goes by identity, which
-torch.compile can trace. `Located` goes by address, which also finds views that were made out of sight.
+packed weights have too. `Located` goes by address, which also finds views that were made out of sight.
 """
 
 import inspect
@@ -31,6 +31,14 @@ SPELLINGS = {
     "_grouped_mm": {"input": "left", "mat2": "right", **GROUPING},
     "grouped_mm_fallback": {"input": "left", "weight": "right", "offs": "offsets"},  # transformers' own operator.
 }
+# Only training, which sees calls rather than operators, takes these.
+MORE_SPELLINGS = {
+    "__rmatmul__": {"input": "right", "other": "left"},
+    "linalg_matmul": SPELLINGS["matmul"],
+    "mv": {"input": "left", "vec": "right"},
+    "addmv": {"input": "addend", "mat": "left", "vec": "right", **FACTORS},
+    "addbmm": SPELLINGS["baddbmm"],
+}
 # What a forward pass may do to a weight on its way to a product.
 VIEWS = frozenset(
     "__get__ __getitem__ bfloat16 chunk clone contiguous flatten float half index_select movedim mT narrow permute "
@@ -50,6 +58,8 @@ class Product(NamedTuple):
     out_dtype: torch.dtype | None = None
     beta: Any = 1
     alpha: Any = 1
+    out: Tensor | None = None  # Where the result is written.
+    sums_batches: bool = False
 
     def sides(self) -> list[tuple[Tensor, bool]]:
         """The operands that could be a weight, likeliest first, each with whether it is the left one."""
@@ -69,20 +79,28 @@ def transposed(tensor: Tensor) -> Tensor:
 
 
 def product_of(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Product | None:
-    """The product that a call of this name makes, unless it is none or has other arguments, such as `out`."""
-    fields = SPELLINGS.get(name)
-    if fields is None or len(args) > len(fields) or any(key not in fields for key in kwargs):
+    """The product that a call of this name makes, unless it is none or has other arguments."""
+    is_in_place = name in ("addmm_", "addmv_", "addbmm_", "baddbmm_")
+    name = name[:-1] if is_in_place else name
+    fields = SPELLINGS.get(name) or MORE_SPELLINGS.get(name)
+    if fields is None or len(args) > len(fields) or any(key not in fields and key != "out" for key in kwargs):
         return None
-    given = {**dict(zip(fields.values(), args, strict=False)), **{fields[key]: value for key, value in kwargs.items()}}
-    has_operands = all(isinstance(given.get(side), Tensor) for side in ("left", "right"))
-    return Product("offs" in fields, fields is LINEAR, **given) if has_operands else None
+    given = dict(zip(fields.values(), args, strict=False))
+    given.update({fields.get(key, key): value for key, value in kwargs.items()})
+    if is_in_place:
+        given["out"] = given.get("addend")
+    if not all(isinstance(given.get(side), Tensor) for side in ("left", "right")):
+        return None
+    return Product("offs" in fields, name == "linear", **given, sums_batches=name == "addbmm")
 
 
 def product_of_operator(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Product | None:
     """Of other libraries' operators, those named after `grouped_mm` are taken to start with its arguments."""
     if "grouped_mm" in operator.__name__:
         return product_of("_grouped_mm", args[:3], {"offs": kwargs["offs"]} if "offs" in kwargs else {})
-    return product_of(operator.__name__.partition(".")[0], args, kwargs) if operator.namespace == "aten" else None
+    name = operator.__name__.partition(".")[0]
+    is_known = operator.namespace == "aten" and name in SPELLINGS and "out" not in kwargs
+    return product_of(name, args, kwargs) if is_known else None
 
 
 class Followed:

@@ -123,12 +123,12 @@ def _classify(path: str, module: nn.Module, attribute: str, tensor: Tensor) -> t
     if type(module).__module__.startswith("torch.nn.") and not isinstance(module, (nn.ParameterList, nn.ParameterDict)):
         if type(module) is not nn.Module:
             return Role.UNSUPPORTED, last
-    if tensor.dim() == 3 and "bias" not in attribute and _holds_experts(path, module, attribute):
+    if tensor.dim() == 3 and "bias" not in attribute and holds_experts(path, module, attribute):
         return Role.EXPERTS, 1 if _inputs_come_first(module, attribute, tensor) else 2
     return Role.UNKNOWN, last
 
 
-def _holds_experts(path: str, module: nn.Module, attribute: str) -> bool:
+def holds_experts(path: str, module: nn.Module, attribute: str) -> bool:
     """The module's attributes and its code are asked before its names."""
     words = f"{path.rpartition('.')[2]} {type(module).__name__} {attribute}"
     return hasattr(module, "is_transposed") or calls_grouped_mm(module) or bool(families.EXPERTS.search(words))

@@ -6,13 +6,14 @@ from mxtensor.training._expert_parallel import Dispatched, Route, combine, dispa
 from mxtensor.training._expert_parallel import Hop as _Hop  # noqa: F401
 from mxtensor.training._held import Held as _Held  # noqa: F401
 from mxtensor.training._held import held_forward as _held_forward  # noqa: F401
-from mxtensor.training._intercept import Target as _Target  # noqa: F401
 from mxtensor.training._intercept import converted_forward as _converted_forward  # noqa: F401
+from mxtensor.training._intercept import replicate as _replicate  # noqa: F401
 from mxtensor.training._monitor import monitor
 from mxtensor.training._pack import pack
 from mxtensor.training._products import grouped_mm, linear
 from mxtensor.training._readings import Reading, Readings
 from mxtensor.training._recipe import Recipe
+from mxtensor.training._target import Target as _Target  # noqa: F401
 
 __all__ = [
     "Dispatched",

@@ -1,5 +1,6 @@
 """`convert` and `undo`. Both change only a module's `forward`, never its class or its parameters."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +10,19 @@ from torch import Tensor, nn
 from mxtensor import _compat
 from mxtensor._formats import Format
 from mxtensor._model.fused import sharing_sets
-from mxtensor._model.weights import Use, Weight, find_weights
+from mxtensor._model.readers import Readers, has_forward
+from mxtensor._model.weights import Role, Use, Weight, find_weights, holds_experts
 from mxtensor._quantization.choice import Filter, skip_reasons
 from mxtensor._quantization.report import folded, format_sections, format_shape
 from mxtensor.training._adapters import warn_of_adapters
 from mxtensor.training._from_packed import drop_scales, start_from_packed
-from mxtensor.training._intercept import TARGETS, Target, converted_forward
+from mxtensor.training._intercept import BORROWED, TARGETS, converted_forward, replicate
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
+from mxtensor.training._target import Target
+
+LOOKED_UP = "an embedding is looked up, not multiplied"
+IN_ATTENTION = "nn.MultiheadAttention multiplies inside one torch function; build attention from nn.Linear"
+NO_FORWARD = "has no forward; call mxtensor.training.linear or grouped_mm where it is used"
 
 
 @dataclass(repr=False)
@@ -52,7 +59,12 @@ class _LocalWeight(Weight):
 
 
 def convert(
-    model: nn.Module, recipe: str | Format | Recipe = "mxfp8", include: Filter = None, exclude: Filter = None
+    model: nn.Module,
+    recipe: str | Format | Recipe = "mxfp8",
+    include: Filter = None,
+    exclude: Filter = None,
+    *,
+    strict: bool = False,
 ) -> Report:
     """Makes the model's products with its weights follow `recipe`, and reports on each weight.
 
@@ -64,30 +76,31 @@ def convert(
         model: Any module. It is changed in place, and keeps its parameters.
         recipe: How each operand is quantized: a `Recipe`, or a format.
         include, exclude: The layers to take and to leave alone, as for `mxtensor.convert`.
+        strict: Raise on a product that cannot be reached, which is otherwise reported or warned of. That happens here
+            where it can be foreseen, before anything is changed, and else in the pass that makes the product.
     """
     _check_model(model)
     report = Report(as_recipe(recipe))
-    weights = find_weights(model)
     served = format_of(report.recipe) if report.recipe.quantization_aware else None
+    weights = find_weights(model) if served else trained_weights(model)
     report.skipped = skip_reasons([_LocalWeight(weight.uses) for weight in weights], include, exclude, served)
+    readers = Readers(model)
+    obstacles = _obstacles(model, [weight for weight in weights if weight.name not in report.skipped], readers)
+    if strict:
+        _refuse(obstacles)
     start_from_packed(model, report, include, exclude)
-    chosen: list[tuple[Weight, list[Use]]] = []
-    attention_outputs = {id(each.out_proj) for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
-    for weight in weights:
-        if weight.name in report.skipped or weight.name in report.from_packed:
-            continue
-        obstacles = [_obstacle(use, attention_outputs) for use in weight.uses]
-        uses = [use for use, obstacle in zip(weight.uses, obstacles, strict=True) if obstacle is None]
-        if uses:
-            chosen.append((weight, uses))
-        else:
-            report.skipped[weight.name] = str(obstacles[0])
-    drop_scales(model, [weight for weight, _ in chosen])
-    peers = _peers([weight for weight, _ in chosen], report.recipe)
-    for weight, uses in chosen:
-        for use in uses:
-            _install(use.module, Target(use.attribute, report.recipe, peers.get(weight.name, ())))
+    wanted = [
+        weight for weight in weights if weight.name not in report.skipped and weight.name not in report.from_packed
+    ]
+    chosen = [weight for weight in wanted if any(use.name not in obstacles for use in weight.uses)]
+    drop_scales(model, chosen)
+    peers = _peers(chosen, report.recipe)
+    for weight in chosen:
+        for use in weight.uses:
+            if use.name not in obstacles:
+                _install(use, Target(use.attribute, report.recipe, peers.get(weight.name, ()), strict), readers)
         report.converted[weight.name] = tuple(weight.tensor.shape)
+    report.skipped |= {weight.name: obstacles[weight.name] for weight in wanted if weight.name not in report.converted}
     if report.recipe.quantization_aware:
         warn_of_adapters(model)
     return report
@@ -98,16 +111,27 @@ def undo(model: nn.Module) -> list[str]:
     _check_model(model)
     names = drop_scales(model)
     for path, module in model.named_modules():
-        if TARGETS not in vars(module):
-            continue
-        names += [f"{path}.{target.attribute}".removeprefix(".") for target in getattr(module, TARGETS)]
-        vars(module)[TARGETS] = ()  # That is all there is to do where someone has wrapped our forward since.
-        forward = vars(module).get("forward")
-        if isinstance(forward, partial) and forward.func is converted_forward:
-            del module.forward, vars(module)[TARGETS]
-            if forward.args[1] is not None:
-                module.forward = forward.args[1]  # type: ignore[method-assign]
+        if TARGETS in vars(module):
+            names += [f"{path}.{target.attribute}".removeprefix(".") for target in getattr(module, TARGETS)]
+            _unwrap(module)
     return names
+
+
+def trained_weights(model: nn.Module) -> list[Weight]:
+    """`find_weights`, which also knows the stacks that only training can take."""
+    return [Weight(tuple(map(_with_stacks, weight.uses))) for weight in find_weights(model)]
+
+
+def _with_stacks(use: Use) -> Use:
+    """Gate and up may be one parameter, (2, out, in) or (experts, 2, out, in), that is flattened for its product."""
+    if use.role is not Role.UNKNOWN or "bias" in use.attribute or hasattr(use.module, "kernel_size"):
+        return use
+    if isinstance(use.module, nn.Linear) and use.attribute == "weight":
+        return use._replace(role=Role.LINEAR)
+    path = use.name.rpartition(".")[0]
+    if getattr(use.module, use.attribute).dim() == 4 and holds_experts(path, use.module, use.attribute):
+        return use._replace(role=Role.EXPERTS)
+    return use
 
 
 def _check_model(model: nn.Module) -> None:
@@ -115,23 +139,68 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"expected an nn.Module, not {type(model).__name__}; for tensors use mxtensor.training.linear")
 
 
-def _install(module: nn.Module, target: Target) -> None:
-    if TARGETS not in vars(module):
+def _install(use: Use, target: Target, readers: Readers) -> None:
+    _wrap(use.module)
+    others = [other for other in vars(use.module)[TARGETS] if other.attribute != target.attribute]
+    vars(use.module)[TARGETS] = (*others, target)
+    for reader, path in readers.of(use):
+        _wrap(reader)
+        vars(reader)[BORROWED] = tuple(dict.fromkeys((*vars(reader).get(BORROWED, ()), path)))
+
+
+def _wrap(module: nn.Module) -> None:
+    if TARGETS not in vars(module) and has_forward(module):
         # A partial, unlike a closure, survives deepcopy and pickling with its module.
-        module.forward = partial(converted_forward, module, vars(module).get("forward"))  # type: ignore[method-assign]
-    others = [other for other in vars(module).get(TARGETS, ()) if other.attribute != target.attribute]
-    vars(module)[TARGETS] = (*others, target)
+        forward = partial(converted_forward, module, vars(module).get("forward"))
+        if not isinstance(module, nn.Linear):  # Trainers choose a batch's columns by the names of its arguments.
+            vars(forward)["__signature__"] = _bare_signature(module)
+        module.forward = forward  # type: ignore[method-assign]
+    vars(module).setdefault(TARGETS, ())
+    vars(module)[_compat.REPLICATE] = partial(replicate, module)
 
 
-def _obstacle(use: Use, attention_outputs: set[int]) -> str | None:
-    module = use.module
-    if isinstance(module, nn.MultiheadAttention) or id(module) in attention_outputs:
-        return "nn.MultiheadAttention multiplies inside one torch function; build attention from nn.Linear"
-    if isinstance(module, nn.Embedding):
-        return "an embedding is looked up, not multiplied"
-    if type(module).forward in (nn.Module.forward, nn.ParameterList.forward, nn.ParameterDict.forward):
-        return f"{type(module).__name__} has no forward; call mxtensor.training.linear or grouped_mm where it is used"
-    return None
+def _bare_signature(module: nn.Module) -> inspect.Signature:
+    """Annotations may not pickle."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    return inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+
+
+def _unwrap(module: nn.Module) -> None:
+    vars(module)[TARGETS] = ()  # That is all there is to do where someone has wrapped our forward since.
+    vars(module).pop(BORROWED, None)
+    vars(module).pop(_compat.REPLICATE, None)
+    forward = vars(module).get("forward")
+    if forward is None:
+        del vars(module)[TARGETS]
+    elif isinstance(forward, partial) and forward.func is converted_forward:
+        del module.forward, vars(module)[TARGETS]
+        if forward.args[1] is not None:
+            module.forward = forward.args[1]  # type: ignore[method-assign]
+
+
+def _obstacles(model: nn.Module, weights: Sequence[Weight], readers: Readers) -> dict[str, str]:
+    """What keeps each use of these weights from being reached, by its name."""
+    attention = [each for each in model.modules() if isinstance(each, nn.MultiheadAttention)]
+    in_attention = {*attention, *(each.out_proj for each in attention)}
+    obstacles = {}
+    for use in (use for weight in weights for use in weight.uses):
+        if use.module in in_attention:
+            obstacles[use.name] = IN_ATTENTION
+        elif isinstance(use.module, nn.Embedding):
+            obstacles[use.name] = LOOKED_UP
+        elif not has_forward(use.module) and not any(readers.of(use)):
+            obstacles[use.name] = f"{type(use.module).__name__} {NO_FORWARD}"
+    return obstacles
+
+
+def _refuse(obstacles: dict[str, str]) -> None:
+    names = [name for name, obstacle in obstacles.items() if obstacle != LOOKED_UP]
+    if names:
+        others = f", nor those of {len(names) - 1} more weights" if len(names) > 1 else ""
+        raise RuntimeError(
+            f"the products of {names[0]} cannot be reached{others}: {obstacles[names[0]]}, "
+            "or exclude what may train unquantized"
+        )
 
 
 def _peers(weights: Sequence[Weight], recipe: Recipe) -> dict[str, tuple[tuple[nn.Module, str], ...]]:

@@ -163,7 +163,7 @@ def _batched(a: Tensor, b: Tensor, recipe: Recipe, peers: Sequence[Tensor], owne
 
 def claimed(weight: Tensor) -> Tensor:
     """The weight itself. An interceptor that sees this call learns that the weight's product is quantized already."""
-    return torch.positive(weight)
+    return torch.positive(input=weight)  # By keyword, unlike a model's own `+weight`.
 
 
 def _check_operands(*operands: Tensor) -> None:

@@ -9,9 +9,10 @@ from mxtensor._ops import casts
 from mxtensor._ops.training import global_scale_for
 from mxtensor._tensor import BlockScaledTensor, quantize, with_activations
 from mxtensor.training._held import Held, held_at
-from mxtensor.training._intercept import TARGETS, Target
+from mxtensor.training._intercept import TARGETS
 from mxtensor.training._operands import matrix_maxima
 from mxtensor.training._recipe import format_of
+from mxtensor.training._target import Target
 
 
 def target_at(module: nn.Module, attribute: str) -> Target | None:

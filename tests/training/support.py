@@ -1,8 +1,12 @@
 """What the training tests share."""
 
+from contextlib import contextmanager
+
 import torch
 
 from tests.support.numerics import assert_product, exact, reference_quantize, varied
+
+PRODUCTS = ("mxtensor::product", "mxtensor::frozen_product", "mxtensor::outer_product")
 
 
 def ends_of(sizes):
@@ -17,6 +21,15 @@ def step(function, operands, grad=None):
     """The output, and then the gradient of each operand."""
     out = function(*operands)
     return [out.detach(), *torch.autograd.grad(out, operands, torch.ones_like(out) if grad is None else grad)]
+
+
+@contextmanager
+def counted_products():
+    """A list, in the end, of the quantized products that ran. Unlike a dispatch mode, a profiler lets code compile."""
+    products = []
+    with torch.autograd.profiler.profile() as profile:
+        yield products
+    products += [event.name for event in profile.function_events if event.name in PRODUCTS]
 
 
 def rounded(x, axis, format="mxfp8", **options):

@@ -80,7 +80,7 @@ def test_every_spelling_of_a_product_with_a_square_weight(spelling):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_weight_that_meets_no_known_product_is_warned_of(compiled):
-    module = Spelled(lambda x, w: torch.einsum("ti,eio->to", x, w))
+    module = Spelled(lambda x, w: x @ w[0].tanh())
     convert(module)
     with pytest.warns(UserWarning, match="Spelled.experts .* trains unquantized"):
         (torch.compile(module, fullgraph=True, backend="eager") if compiled else module)(varied(4, 40))
