@@ -37,7 +37,7 @@ function(add_instruction_set name)
   if(name STREQUAL avx512)  # Only the products gain from VNNI.
     target_compile_definitions(${name} PRIVATE MX_CASTS=avx512bw)
   else()
-    target_sources(${name} PRIVATE kernels/cpu/casts.cpp kernels/cpu/layers.cpp)
+    target_sources(${name} PRIVATE kernels/cpu/casts.cpp kernels/cpu/layers.cpp kernels/cpu/training.cpp)
   endif()
   target_compile_definitions(core PRIVATE MX_HAS_${upper})
   target_link_libraries(core PRIVATE ${name})

@@ -38,6 +38,7 @@ TESTS = (
     "tests/triton_kernels/test_races.py",
     "tests/training/test_gpu.py",
     "tests/training/test_kernels.py",
+    "tests/training/test_gated_kernels.py",
     "tests/backends",
 )
 PARTS = ("tests", "speeds", "models")

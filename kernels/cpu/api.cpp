@@ -84,5 +84,7 @@ MX_EXPORT Status mx_row_maxima(const void* rows) { return run(active->row_maxima
 MX_EXPORT Status mx_product(const void* product) { return run(active->product, product); }
 MX_EXPORT Status mx_dual_cast(const void* cast) { return run(active->dual_cast, cast); }
 MX_EXPORT Status mx_outer_product(const void* product) { return run(active->outer_product, product); }
+MX_EXPORT Status mx_gated_cast(const void* cast) { return run(active->gated_cast, cast); }
+MX_EXPORT Status mx_row_hashes(const void* rows) { return run(active->row_hashes, rows); }
 
 }  // namespace mx

@@ -30,6 +30,8 @@ enum class Type : Index {
 
 enum class Rule : Index { floor, rceil, even, ceil, search };
 
+enum class Activation : Index { none, silu, gelu, gelu_tanh, relu, relu_squared, clamped_swiglu, count };
+
 enum class Status : int { ok, out_of_memory };
 
 // A stack of matrices. Strides count elements.
@@ -94,6 +96,23 @@ struct DualCast {
   Packed by_row, by_column;
 };
 
+// A dual cast of values that are never stored, so `cast.dense` gives only their type. They are activation(gate) * up,
+// or with `grad` the columns from `first` on of the gradients of `gate` and of `up`, side by side.
+struct GatedCast {
+  DualCast cast;
+  Index width, first;  // `width` is that of `gate`.
+  Activation activation;
+  double slope, limit;  // Of clamped_swiglu.
+  Dense gate, up, grad;
+};
+
+// A hash of the bits of each row of `dense`.
+struct RowHashes {
+  Index threads, groups, rows, length;
+  Dense dense;
+  std::uint32_t* hashes;
+};
+
 // out[g] = a_g @ b_g^T, where `a` and `b` are the `by_column` of two grouped casts.
 struct OuterProduct {
   Index threads, groups, rows, columns;
@@ -114,6 +133,8 @@ struct Kernels {
   void (*products)(const Product* list, Index count);
   void (*dual_cast)(const DualCast&);
   void (*outer_product)(const OuterProduct&);
+  void (*gated_cast)(const GatedCast&);
+  void (*row_hashes)(const RowHashes&);
 };
 
 }  // namespace mx

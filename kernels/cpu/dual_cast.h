@@ -1,8 +1,9 @@
 // Training's cast: reads each tile once, and packs it both along its rows and down its columns.
-// mxtensor/training/_kernels/reference.py defines the bytes.
+// mxtensor/_backends/reference/training.py defines the bytes.
 #pragma once
 
 #include "blocks.h"
+#include "cast_entries.h"
 #include "runtime.h"
 
 namespace mx {
@@ -21,13 +22,6 @@ MX_INLINE void with_training_format(Type type, const Body& body) {
     case Type::mxfp4: return body(MXFP4{});
     default: return body(NVFP4{});
   }
-}
-
-template <class Words>
-MX_INLINE Words scramble(Words x) {
-  x = (x ^ x >> 16) * 0x85EBCA6Bu;
-  x = (x ^ x >> 13) * 0xC2B2AE35u;
-  return x ^ x >> 16;
 }
 
 // Rounds up with a probability equal to the distance from the code below.
@@ -57,12 +51,13 @@ struct DualTile {
   static constexpr int DOWN = DUAL_TILE_ROWS / F::BLOCK, ACROSS = SPAN / F::BLOCK;
 
   const DualCast& cast;
+  const RowSource* source;  // Null where the values are those of `cast.dense`.
   Run run;  // At most DUAL_TILE_ROWS rows.
   Index column, width;
   alignas(64) float values[DUAL_TILE_ROWS][SPAN];
   std::int32_t square_maxima[DOWN][ACROSS];
 
-  explicit DualTile(const DualCast& cast) : cast(cast) {}
+  DualTile(const DualCast& cast, const RowSource* source) : cast(cast), source(source) {}
 
   Index matrix() const { return cast.offsets ? 0 : run.group; }
 
@@ -83,7 +78,8 @@ struct DualTile {
   }
 
   void read() {
-    read_tile(cast.dense, matrix(), run.first, run.count, column, width, values[0], SPAN);
+    if (!source) read_tile(cast.dense, matrix(), run.first, run.count, column, width, values[0], SPAN);
+    for (Index r = 0; source && r < run.count; ++r) source->read(source->job, run.first + r, column, width, values[r]);
     const Index padded = round_up(width, LANES * F::BLOCK);
     for (Index r = 0; r < DUAL_TILE_ROWS; ++r) fill_zeros(values[r], r < run.count ? width : 0, padded);
     if (!cast.square) return;
@@ -234,15 +230,15 @@ Index plan_runs(const DualCast& cast, Run* runs) {
   return count;
 }
 
-inline void dual_cast(const DualCast& cast) {
+inline void dual_cast(const DualCast& cast, const RowSource* source) {
   const Index rows = cast.offsets ? cast.rows : cast.groups * cast.rows, spans = divide_up(cast.length, SPAN);
   Run* runs = static_cast<Run*>(scratch(Purpose::plan, (rows / RUN_ROWS + cast.groups + 1) * sizeof(Run)));
   const Index threads = rows * cast.length > RUN_ROWS * SPAN ? cast.threads : 1;
   with_training_format(cast.by_row.type, [&](auto format) {
     using F = decltype(format);
     parallel_for(threads, plan_runs<F>(cast, runs) * spans, [&](Index task) {
-      if (cast.seeds) DualTile<F, true>(cast).pack(runs[task / spans], task % spans * SPAN);
-      else DualTile<F, false>(cast).pack(runs[task / spans], task % spans * SPAN);
+      if (cast.seeds) DualTile<F, true>(cast, source).pack(runs[task / spans], task % spans * SPAN);
+      else DualTile<F, false>(cast, source).pack(runs[task / spans], task % spans * SPAN);
     });
   });
 }

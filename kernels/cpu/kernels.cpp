@@ -13,6 +13,7 @@ extern const Kernels MX_TABLE(MX_ISA);
 const Kernels MX_TABLE(MX_ISA) = {
     ISA_NAME, MX_CASTS::quantize, MX_CASTS::dequantize, MX_CASTS::row_maxima,
     product,  products,           MX_CASTS::dual_cast,  outer_product,
+    MX_CASTS::gated_cast, MX_CASTS::row_hashes,
 };
 
 }  // namespace mx

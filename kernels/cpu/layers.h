@@ -6,8 +6,7 @@
 
 namespace mx {
 
-// The codes of mxtensor/_ops/steps.py.
-enum class Activation : Index { none, silu, gelu, gelu_tanh, relu, relu_squared, clamped_swiglu, count };
+// The codes of mxtensor/_backends/nonlinearity.py and mxtensor/_ops/steps.py.
 enum class Gating : Index { none, separate, halves, interleaved, count };
 enum class NormStyle : Index { narrow_first, narrow_last, one_plus, count };
 

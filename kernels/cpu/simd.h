@@ -92,6 +92,14 @@ constexpr std::int32_t INFINITY_BITS = 0x7F800000;
 // Magnitudes order as their bits do, with NaN above infinity.
 MX_INLINE I32 magnitude_bits(F32 values) { return (I32)values & 0x7FFFFFFF; }
 
+// MurmurHash3's finalizer, for 32-bit words. No two words give the same result.
+template <class Words>
+MX_INLINE Words scramble(Words x) {
+  x = (x ^ x >> 16) * 0x85EBCA6Bu;
+  x = (x ^ x >> 13) * 0xC2B2AE35u;
+  return x ^ x >> 16;
+}
+
 // Calls `body` with `count`, from 1 to MOST, as a compile-time constant.
 template <int MOST, class Body>
 MX_INLINE void with_constant(Index count, const Body& body) {

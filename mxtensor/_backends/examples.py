@@ -8,7 +8,8 @@ from torch import Tensor
 
 from mxtensor._backends import reference
 from mxtensor._backends.interface import BIAS_BY_ROW, OUTER_SCALES, Epilogue, Problem, Product
-from mxtensor._backends.training import DualCast, OuterProduct, group_alignment
+from mxtensor._backends.nonlinearity import Activation, Gating, Nonlinearity
+from mxtensor._backends.training import DualCast, Gated, OuterProduct, Part, group_alignment
 from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 
@@ -136,6 +137,17 @@ def _dual_cast(problem: Problem) -> tuple[DualCast]:
     )
 
 
+def _gated_cast(problem: Problem) -> tuple[DualCast]:
+    (cast,) = _dual_cast(problem)
+    *_, part, activation = problem.options
+    nonlinearity = Nonlinearity(Gating.SEPARATE, int(Activation[activation]), 1.702, 2.5)
+    values = sample(2, problem.rows, problem.depth)
+    # Far out on an activation's tail, even the sign of a result that rounds to zero is a matter of method.
+    gate, grad = (3 * values[0].sin()).to(cast.x.dtype), values[1].to(cast.x.dtype)
+    gated = Gated(gate, cast.x, None if Part[part] is Part.VALUES else grad, int(Part[part]), nonlinearity)
+    return (cast._replace(x=gated.stand_in(), gated=gated),)
+
+
 def _outer_product(problem: Problem) -> tuple[OuterProduct]:
     operands = []
     for width, format in ((problem.rows, problem.a_format), (problem.columns, problem.format)):
@@ -154,5 +166,7 @@ MAKERS: dict[str, Callable[[Problem], Arguments]] = {
     "product": _product,
     "finish": _finish,
     "dual_cast": _dual_cast,
+    "gated_cast": _gated_cast,
     "outer_product": _outer_product,
+    "row_hashes": _row_maxima,
 }

@@ -1,5 +1,6 @@
 """Compares a GPU kernel with the reference on a small problem, before it is trusted with a real one."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -25,6 +26,8 @@ MOST_ROWS = 4096
 MOST_GROUPS = 512
 # By relative norm. The kernel and the reference are each within 4e-3 of the exact result.
 TOLERANCE = 8e-3
+# The share of codes that may differ. Two ways to work out an activation can leave a value on either side of a rounding.
+STRAY_CODES = {"gated_cast": 2e-3}
 
 
 def _alignments(size: int, is_blocked: bool) -> tuple[int, ...]:
@@ -68,7 +71,7 @@ def shrunk(kernel: Kernel, problem: Problem) -> Problem:
     if problem.operation == "product":
         return _shrunk_product(kernel, problem)
     # Training's kernels block their rows too, and are compiled for the number of groups.
-    is_training = problem.operation in ("dual_cast", "outer_product")
+    is_training = problem.operation in ("dual_cast", "gated_cast", "outer_product")
     return replace(
         problem,
         rows=_small_size(problem.rows, SMALL_SIZE) if is_training else _small_rows(problem.rows),
@@ -144,7 +147,7 @@ def _compare(kernel: Kernel, reference: Kernel, problem: Problem) -> str | None:
         raise  # It says nothing about the kernel.
     except Exception as error:
         return describe_error(error)
-    return _difference(actual, reference.run(*arguments))
+    return _difference(actual, reference.run(*arguments), STRAY_CODES.get(problem.operation, 0))
 
 
 def describe_error(error: Exception) -> str:
@@ -189,18 +192,20 @@ def _copied(value: Any, device: torch.device) -> Any:
     return value
 
 
-def _difference(actual: Any, expected: Any) -> str | None:
+def _difference(actual: Any, expected: Any, stray_codes: float = 0) -> str | None:
     if isinstance(expected, tuple):
         if not isinstance(actual, tuple) or len(actual) != len(expected):
             return f"it did not return {len(expected)} results"
-        return next(filter(None, map(_difference, actual, expected)), None)
+        return next(filter(None, map(partial(_difference, stray_codes=stray_codes), actual, expected)), None)
     if not isinstance(expected, Tensor):
         return None if actual == expected else f"it returned {actual!r}, not {expected!r}"
     if not isinstance(actual, Tensor) or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"its result is not {expected.dtype} of shape {tuple(expected.shape)}"
     if not expected.is_floating_point():
         wrong = int((actual != expected).sum())
-        return f"{wrong} of its {expected.numel()} codes differ from the reference's" if wrong else None
+        if wrong <= math.ceil(stray_codes * expected.numel()):
+            return None
+        return f"{wrong} of its {expected.numel()} codes differ from the reference's"
     error, size = float((actual.double() - expected.double()).norm()), float(expected.double().norm())
     if error <= TOLERANCE * size:
         return None

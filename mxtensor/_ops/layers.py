@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from mxtensor._backends.cpu import operators as cpu_operators
+from mxtensor._backends.nonlinearity import Gating, Nonlinearity
 from mxtensor._backends.selection import forget_choices
 from mxtensor._ops import steps
 from mxtensor._ops.frozen import define_frozen
 from mxtensor._ops.product import frozen_product, static_scale
-from mxtensor._ops.steps import Gating, Nonlinearity
 
 Weight = Sequence[Any]
 NO_WEIGHT = (None, None, None, None, None, 0)

@@ -1,20 +1,26 @@
 """Training's operators, registered when `mxtensor.training` is imported. `_backends.training` gives their meaning."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from mxtensor import _compat
 from mxtensor._backends import reference
+from mxtensor._backends.interface import cast_problem
+from mxtensor._backends.nonlinearity import Activation, Gating, Nonlinearity
 from mxtensor._backends.selection import select
 from mxtensor._backends.training import (
     HADAMARD_SIZE,
     TRAINED,
     TRAINING_RULES,
     DualCast,
+    Gated,
     OuterProduct,
+    Part,
     Parts,
     grouped_room,
 )
@@ -22,7 +28,7 @@ from mxtensor._formats import Format
 from mxtensor._layouts import Packed
 from mxtensor._ops import library
 from mxtensor._ops.library import check_part, contiguous_rows
-from mxtensor._ops.product import check_offsets, check_offsets_shape
+from mxtensor._ops.product import check_offsets, check_offsets_shape, checked, frozen_product, product
 
 
 def training_format(name: str | Format) -> Format:
@@ -65,11 +71,37 @@ def _checked_cast(*arguments: Any) -> DualCast:
     return cast._replace(offsets=cast.offsets.contiguous())
 
 
-def _dual_cast(*arguments: Any) -> Parts:
-    cast = _checked_cast(*arguments)
+def _run_cast(cast: DualCast) -> Parts:
     if cast.offsets is not None:
         check_offsets(cast.offsets, cast.x.shape[0])
     return select(cast.problem()).run(cast)
+
+
+def _dual_cast(*arguments: Any) -> Parts:
+    return _run_cast(_checked_cast(*arguments))
+
+
+def _checked_gated(*arguments: Any) -> DualCast:
+    gate, up, grad, part, activation, slope, limit, offsets, seeds, *options = arguments
+    name, rule, by_row, by_column, hadamard, align = options
+    if gate.dim() != 2 or (grad is None) != (Part(part) is Part.VALUES):
+        raise ValueError("a gated cast takes matrices, and the result's gradient only for those of its operands")
+    if training_format(name).has_outer_scale:
+        raise ValueError(f"{name} needs its values' maxima first, so it has no gated cast; use dual_cast")
+    for role, other in (("the gated values", up), ("their gradient", gate if grad is None else grad)):
+        check_part(role, other, gate.shape, gate.dtype)
+    library.check_devices(gate, up, grad)
+    gated = Gated(gate, up, grad, part, Nonlinearity(Gating.SEPARATE, int(Activation(activation)), slope, limit))
+    options = [name, rule, by_row, by_column, False, hadamard, align]
+    return _checked_cast(gated.stand_in(), offsets, None, None, seeds, *options)._replace(gated=gated)
+
+
+def row_hashes(x: Tensor) -> Tensor:
+    """Of a matrix or a stack, along whichever axis lies together. It is no operator, since no graph holds it."""
+    library.have_memory(x)
+    bits = x if x.dtype == torch.float32 else x.view(torch.bfloat16)
+    bits = bits.mT if bits.stride(-1) > bits.stride(-2) else bits
+    return select(cast_problem("row_hashes", bits)).run(bits)
 
 
 def _checked_outer(*arguments: Any) -> OuterProduct:
@@ -134,6 +166,13 @@ dual_cast = library.define(
     _dual_cast,
     lambda *arguments: _checked_cast(*arguments).empty_outputs(),
 )
+gated_cast = library.define(
+    "gated_cast(Tensor gate, Tensor up, Tensor? grad, int part, int activation, float slope, float limit, "
+    "Tensor? offsets, Tensor? seeds, str format, str rule, bool by_row, bool by_column, bool hadamard, int align)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda *arguments: _run_cast(_checked_gated(*arguments)),
+    lambda *arguments: _checked_gated(*arguments).empty_outputs(),
+)
 outer_product = library.define(
     "outer_product(Tensor a, Tensor a_scale, Tensor? a_global, Tensor b, Tensor b_scale, Tensor? b_global, "
     "Tensor offsets, str a_format, str b_format, SymInt tokens, int align, ScalarType out_dtype) -> Tensor",
@@ -149,3 +188,24 @@ global_scale_for = library.define(
     lambda maxima, rule=None, name="nvfp4": reference.global_scale_for(maxima, rule, Format.named(name)).contiguous(),
     lambda maxima, *others: maxima.new_empty(maxima.shape),
 )
+
+# A list, which is what `create_selective_checkpoint_contexts` takes.
+PRODUCT_OPS = [product, outer_product, plain_product]
+
+
+# Grouped products count every token, since to read a GPU's offsets would synchronize.
+@register_flop_formula([product.overloadpacket, frozen_product.overloadpacket], get_raw=True)
+def _product_flops(*arguments: Any, out_val: Tensor | None = None) -> int:
+    p = checked(arguments)
+    return 2 * math.prod(arguments[0].shape[:-1]) * p.b.data.shape[-2] * p.b.length
+
+
+@register_flop_formula(outer_product.overloadpacket, get_raw=True)
+def _outer_product_flops(*arguments: Any, out_val: Tensor | None = None) -> int:
+    p = _checked_outer(*arguments)
+    return 2 * p.a.data.shape[0] * p.b.data.shape[0] * p.a.length
+
+
+@register_flop_formula(plain_product.overloadpacket)
+def _plain_product_flops(a: torch.Size, b: torch.Size, offsets: torch.Size, out_shape: object = None) -> int:
+    return 2 * a[0] * a[1] * b[-1]

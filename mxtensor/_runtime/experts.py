@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mxtensor._backends.nonlinearity import Gating, Nonlinearity
 from mxtensor._compat import parameters_of
 from mxtensor._extras import require
 from mxtensor._ops import layers
-from mxtensor._ops.steps import Gating, Nonlinearity
 from mxtensor._runtime import base
 from mxtensor._runtime.base import Fusion, Unfused
 from mxtensor._runtime.mlp import PROBE_WIDTH, nonlinearities

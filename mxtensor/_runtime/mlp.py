@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mxtensor._backends.nonlinearity import Activation, Gating, Nonlinearity
 from mxtensor._compat import children_of
 from mxtensor._ops import layers
-from mxtensor._ops.steps import Activation, Gating, Nonlinearity
 from mxtensor._runtime.base import Fusion, Unfused
 from mxtensor._runtime.operands import input_of, linear_arguments
 from mxtensor._runtime.probing import Noise, StandIn, agree, attempt, has_state, twin_of

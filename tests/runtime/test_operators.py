@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 import mxtensor as mx
 from mxtensor._backends.cpu import core
 from mxtensor._backends.interface import Epilogue, Product
+from mxtensor._backends.nonlinearity import Activation, Gating
 from mxtensor._formats import FORMATS
 from mxtensor._ops import layers, product
-from mxtensor._ops.steps import Activation, Gating, NormStyle
+from mxtensor._ops.steps import NormStyle
 from mxtensor._runtime.operands import weight_arguments
 from mxtensor._tensor import with_activations
 from tests.runtime.support import needs_core, our_python_calls

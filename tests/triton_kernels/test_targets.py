@@ -24,6 +24,11 @@ WORK = {
     "triton.scaled_product": [{"a_format": NVFP4, "groups": 4}, {"format": MXFP8, "a_format": MXFP8}],
     "triton.panel_product": [{}],
     "triton.dual_cast": [{"format": MXFP8, "rule": "rceil"}],
+    "triton.gated_cast": [
+        {"format": MXFP8, "rule": "rceil", "options": ("VALUES", "GELU")},
+        {"format": MXFP8, "rule": "rceil", "groups": 4, "options": ("GRADIENTS", "SILU")},
+    ],
+    "triton.row_hashes": [{}],
     "triton.outer_product": [{"format": MXFP8, "a_format": MXFP8, "groups": 4, "rule": None}],
     "triton.fp8_quantize": [{"format": FP8_BLOCK}],
     "triton.fp8_dequantize": [{"format": FP8}],

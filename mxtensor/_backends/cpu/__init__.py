@@ -8,7 +8,7 @@ from torch import Tensor
 from mxtensor._backends.cpu import core
 from mxtensor._backends.cpu.core import NO_DENSE, NO_PACKED, RULE_CODES, TYPE_CODES, dense_fields, packed_fields
 from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem, Product, Repeat, address, as_stack
-from mxtensor._backends.training import TRAINED, DualCast, OuterProduct, Parts
+from mxtensor._backends.training import GATED, TRAINED, DualCast, Gated, OuterProduct, Parts
 from mxtensor._formats import FP8_FORMATS, Format
 from mxtensor._layouts import CANONICAL, Packed, empty_parts
 
@@ -129,8 +129,26 @@ def dual_cast(cast: DualCast) -> Parts:
         *(by_row if cast.by_row else (by_row[0], *core.NO_PACKED[1:])),
         *(by_column if cast.by_column else core.NO_PACKED),
     )
-    core.loaded().call("mx_dual_cast", arguments)
+    if cast.gated is None:
+        core.loaded().call("mx_dual_cast", arguments)
+    else:
+        core.loaded().call("mx_gated_cast", arguments + _gated_arguments(cast.gated))
     return outputs
+
+
+def _gated_arguments(gated: Gated) -> bytes:
+    _, activation, slope, limit = gated.nonlinearity
+    grad = NO_DENSE if gated.grad is None else dense_fields(gated.grad)
+    matrices = *dense_fields(gated.gate), *dense_fields(gated.up), *grad
+    return core.GATED_VALUES.pack(gated.gate.shape[1], gated.first, activation, slope, limit, *matrices)
+
+
+def row_hashes(x: Tensor) -> Tensor:
+    hashes = x.new_empty(x.shape[:-1], dtype=torch.int32)
+    shape = (1, *x.shape)[-3:]
+    arguments = core.ROW_HASHES.pack(torch.get_num_threads(), *shape, *dense_fields(x), hashes.data_ptr())
+    core.loaded().call("mx_row_hashes", arguments)
+    return hashes
 
 
 def outer_product(p: OuterProduct) -> Tensor:
@@ -150,5 +168,7 @@ KERNELS = (
     Kernel("cpu.row_maxima", "row_maxima", ACCEPTS, declines, row_maxima),
     Kernel("cpu.product", "product", ACCEPTS, declines, product, takes_any_rank=True, prepare=prepare_product),
     Kernel("cpu.dual_cast", "dual_cast", TRAINED, declines, dual_cast),
+    Kernel("cpu.gated_cast", "gated_cast", GATED, declines, dual_cast),
+    Kernel("cpu.row_hashes", "row_hashes", ACCEPTS, declines, row_hashes),
     Kernel("cpu.outer_product", "outer_product", TRAINED, declines, outer_product),
 )

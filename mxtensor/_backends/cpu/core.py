@@ -26,6 +26,8 @@ CAST = struct.Struct(f"5q{DENSE}{PACKED}")
 ROW_MAXIMA = struct.Struct(f"4q{DENSE}q")
 PRODUCT = struct.Struct(f"7q2dq{DENSE}{PACKED}{PACKED}{DENSE}{DENSE}")
 DUAL_CAST = struct.Struct(f"10q{DENSE}{PACKED}{PACKED}")
+GATED_VALUES = struct.Struct(f"3q2d{DENSE}{DENSE}{DENSE}")  # What follows the DualCast in a GatedCast.
+ROW_HASHES = ROW_MAXIMA
 OUTER_PRODUCT = struct.Struct(f"6q{PACKED}{PACKED}{DENSE}")
 NO_DENSE, NO_PACKED = (0,) * 5, (0,) * 10
 

@@ -16,7 +16,7 @@ from mxtensor._backends.reference.casts import (
     steps_of,
 )
 from mxtensor._backends.reference.products import product
-from mxtensor._backends.reference.training import dual_cast, outer_product
+from mxtensor._backends.reference.training import dual_cast, gated_cast, outer_product, row_hashes
 
 __all__ = [
     "KERNELS",
@@ -39,5 +39,5 @@ __all__ = [
 
 KERNELS = tuple(
     Kernel(f"reference.{run.__name__}", run.__name__, EVERYTHING, lambda problem: None, run)
-    for run in (quantize, dequantize, row_maxima, product, finish, dual_cast, outer_product)
+    for run in (quantize, dequantize, row_maxima, product, finish, dual_cast, gated_cast, outer_product, row_hashes)
 )

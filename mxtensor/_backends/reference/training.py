@@ -12,6 +12,7 @@ from mxtensor._backends.training import (
     HADAMARD_GAIN,
     HADAMARD_SIGNS,
     HADAMARD_SIZE,
+    PLACE_FACTOR,
     DualCast,
     OuterProduct,
     Parts,
@@ -88,6 +89,17 @@ def dual_cast(cast: DualCast) -> Parts:
             packed, scale[:, scales] = _pack_columns(cast, x[tokens.start : tokens.stop], tokens.start, group)
             data[:, codes] = packed[:, : codes.stop - codes.start]
     return outputs
+
+
+def gated_cast(cast: DualCast) -> Parts:
+    assert cast.gated is not None
+    return dual_cast(cast._replace(x=cast.gated.values(), gated=None))
+
+
+def row_hashes(x: Tensor) -> Tensor:
+    bits = x.view(torch.int32).long() if x.dtype == torch.float32 else x.view(torch.int16).long() << 16
+    keys = torch.arange(x.shape[-1], device=x.device) * PLACE_FACTOR
+    return scramble(bits ^ keys).sum(-1).int()
 
 
 def group_values(columns: Packed, offsets: Tensor, align: int) -> dict[int, Tensor]:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from mxtensor._backends.interface import BYTE_SCALED, Accepts, Kernel, Problem
-from mxtensor._backends.training import TRAINED
+from mxtensor._backends.training import GATED, TRAINED
 from mxtensor._backends.triton import fp8_settings, settings
 from mxtensor._backends.triton.support import declines, deferred, prepare, replayed
 from mxtensor._formats import FP8_FORMATS
@@ -63,6 +63,8 @@ KERNELS = (
     Kernel("triton.dequantize", "dequantize", BYTE_SCALED, declines, replayed(deferred("casts", "dequantize"))),
     Kernel("triton.row_maxima", "row_maxima", ANY_FORMAT, declines, replayed(deferred("casts", "row_maxima"))),
     Kernel("triton.dual_cast", "dual_cast", TRAINED, declines, replayed(deferred("dual_cast", "dual_cast"))),
+    Kernel("triton.gated_cast", "gated_cast", GATED, declines, replayed(deferred("dual_cast", "dual_cast"))),
+    Kernel("triton.row_hashes", "row_hashes", ANY_FORMAT, declines, replayed(deferred("hashes", "row_hashes"))),
     Kernel(
         "triton.outer_product", "outer_product", TRAINED, declines, replayed(deferred("outer_product", "outer_product"))
     ),

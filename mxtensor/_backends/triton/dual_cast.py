@@ -10,6 +10,7 @@ from mxtensor._backends.training import HADAMARD_SIGNS, DualCast, Parts
 from mxtensor._backends.triton import settings
 from mxtensor._backends.triton.blocks import allows_ptx, quantize_blocks, scale_rule, works_in_pairs
 from mxtensor._backends.triton.elements import codec, widen
+from mxtensor._backends.triton.gated import gated_arguments, gated_tile
 from mxtensor._backends.triton.groups import Groups, band_count, describe_groups, locate_band
 from mxtensor._backends.triton.launch import launch
 from mxtensor._backends.triton.tiles import (
@@ -116,7 +117,14 @@ def dual_cast_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
+    up: Strided,
+    grad: Strided,
+    slope: tl.tensor,
+    limit: tl.tensor,
+    PART: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
+    """With `up`, `x` is the gate of the `Gated` whose values are cast."""
     band, start = tl.program_id(0) // column_tiles, (tl.program_id(0) % column_tiles).to(tl.int64) * WIDTH
     if groups is None:
         matrix, first = band // bands, (band % bands).to(tl.int64) * HEIGHT
@@ -125,7 +133,12 @@ def dual_cast_kernel(
     else:
         matrix = tl.zeros_like(band)
         group, first, tokens, position, block = locate_band(groups, band, SLOTS, HEIGHT, ALIGN, F.block)
-    values = load_tile(x, matrix, first, tokens, start, length, HEIGHT, WIDTH, TRANSPOSED, RUN, True)
+    if up is None:
+        values = load_tile(x, matrix, first, tokens, start, length, HEIGHT, WIDTH, TRANSPOSED, RUN, True)
+    else:
+        values = gated_tile(
+            x, up, grad, slope, limit, first, tokens, start, length, PART, ACTIVATION, HEIGHT, WIDTH, RUN
+        )
     rows, columns = first + tl.arange(0, HEIGHT), start + tl.arange(0, WIDTH)
     counters = matrix.to(tl.int64) * row_count + rows
     if by_row is not None:
@@ -155,7 +168,7 @@ def dual_cast(cast: DualCast) -> Parts:
     if cast.offsets is not None and 0 in (cast.groups, rows):
         cast = cast.without_groups(outputs)
     device = settings.device_of(x)
-    is_heavy = format.scale.is_relative or cast.hadamard or cast.seeds is not None
+    is_heavy = format.scale.is_relative or cast.hadamard or cast.seeds is not None or cast.gated is not None
     is_paired = works_in_pairs(device, format, x.dtype)
     height, width, warps, run = settings.dual_cast_tile(device, x.dtype, is_paired, is_heavy)
     groups, slots, bands, matrices = None, 0, divide_up(rows, height), cast.groups
@@ -172,10 +185,17 @@ def dual_cast(cast: DualCast) -> Parts:
         dual_cast_kernel,
         matrices * bands * column_tiles,
         x.device,
-        *(strided(x), groups, strided(cast.row_global), strided(cast.column_global), cast.seeds),
+        *(
+            strided(x if cast.gated is None else cast.gated.gate),
+            groups,
+            strided(cast.row_global),
+            strided(cast.column_global),
+            cast.seeds,
+        ),
         *(by_row, columns if cast.by_column else None, rows, length, outputs[2].shape[-1], bands, column_tiles),
         *(codec(format), *rules, cast.square, cast.hadamard, align, slots),
         *(allows_ptx(device), is_transposed(x), height, width, run),
+        *gated_arguments(cast.gated),
         num_warps=warps,
     )
     return outputs
