@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -336,3 +336,111 @@ def compile_package(program: Any, path: str, options: dict[str, Any]) -> None:
 def load_package(path: str) -> Any:
     """A function from a list of tensors, which it empties, to another. The public loader imports the compiler."""
     return torch._C._aoti.AOTIModelPackageLoader(path, "model", False, 1, -1).boxed_run
+
+
+def is_gradient_due(ctx: Any, place: int) -> bool:
+    """Whether this backward pass uses the gradient of a Function's tensor argument, counting tensors only.
+
+    `needs_input_grad` is settled in the forward pass, and so ignores the `inputs` of `backward` and `grad`.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    node = ctx.next_functions[place][0]
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for a leaf that `grad` was asked for.
+        return True
+
+
+def dispatch_modes() -> list[Any]:
+    """Those that are open, with the ones that fake and trace."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def is_stand_in_mode(mode: Any) -> bool:
+    """Whether it fakes, traces or functionalizes."""
+    return hasattr(mode, "_mode_key")
+
+
+def is_selective_checkpoint(mode: Any) -> bool:
+    return any(cls.__name__ in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode") for cls in type(mode).__mro__)
+
+
+def has_hooks(module: Any) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def has_hooks_on_all_modules() -> bool:
+    hooks = torch.nn.modules.module
+    has_forward_hooks = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    return bool(has_forward_hooks or hooks._global_backward_hooks or hooks._global_backward_pre_hooks)
+
+
+class FsdpParameter(NamedTuple):
+    """What FSDP2 knows of a parameter that it shards."""
+
+    module: torch.nn.Module
+    name: str
+    shard_shape: torch.Size
+    group: Any
+    is_plainly_sharded: bool  # Evenly, along its first dimension, and always over the same two or more ranks.
+    is_distributed: bool  # It was a DTensor already.
+    is_shared: bool
+    is_offloaded: bool
+
+
+def _fsdp_parameter(sharded: Any) -> FsdpParameter:
+    place = sharded._module_info
+    ranks = getattr(sharded.mesh_info, "shard_mesh_size", 1)
+    ranks_after_forward = getattr(sharded.post_forward_mesh_info, "shard_mesh_size", ranks)
+    is_even = sharded.fsdp_placement.dim == 0 and sharded._orig_size[0] % ranks == 0
+    return FsdpParameter(
+        place.module,
+        place.param_name,
+        sharded.padded_sharded_param_size,
+        getattr(sharded.mesh_info, "shard_process_group", None),
+        is_even and ranks == ranks_after_forward > 1,
+        sharded.is_dtensor,
+        bool(place.shared_modules),
+        sharded.offload_to_cpu,
+    )
+
+
+@cache
+def extend_fsdp(choose: Callable[[FsdpParameter], Any]) -> None:
+    """Gives FSDP2 the all-gather extension, with a `before` and an `after`, that `choose` has for a parameter.
+
+    It looks for one on the shard, as a tensor subclass would bring. Here it finds it on an alias that only it sees.
+    """
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    class Extended(FSDPParam):
+        extension: Any
+        form: Any = None
+
+        @property
+        def _sharded_local_tensor(self) -> Tensor:
+            shard = super()._sharded_local_tensor.detach()
+            alias = shard.detach()
+            vars(alias)["fsdp_pre_all_gather"] = partial(self._before, shard)
+            vars(alias)["fsdp_post_all_gather"] = self.extension.after
+            return alias
+
+        def _before(self, shard: Tensor, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> Any:
+            parts, form = self.extension.before(shard, policy.param_dtype or shard.dtype)
+            if form != self.form:
+                self.all_gather_outputs = []  # It would size them only once.
+            self.form = form
+            return parts, form
+
+    def init_extensions(self: Any) -> None:
+        is_free = type(self) is FSDPParam and not hasattr(self._sharded_local_tensor, "fsdp_pre_all_gather")
+        if is_free and not getattr(self, "all_gather_outputs", ()) and (extension := choose(_fsdp_parameter(self))):
+            self.__class__ = Extended
+            self.extension = extension
+        original(self)
+
+    original = FSDPParam._init_extensions
+    FSDPParam._init_extensions = init_extensions  # type: ignore[method-assign]

@@ -14,10 +14,12 @@ from mxtensor._model.readers import Readers, has_forward
 from mxtensor._model.weights import Role, Use, Weight, find_weights, holds_experts
 from mxtensor._quantization.choice import Filter, skip_reasons
 from mxtensor._quantization.report import folded, format_sections, format_shape
+from mxtensor.training import _gather, _reuse
 from mxtensor.training._adapters import warn_of_adapters
 from mxtensor.training._from_packed import drop_scales, start_from_packed
-from mxtensor.training._intercept import BORROWED, TARGETS, converted_forward, replicate
+from mxtensor.training._intercept import BORROWED, FUSION, TARGETS, converted_forward, replicate
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
+from mxtensor.training._recognition import recognize
 from mxtensor.training._target import Target
 
 LOOKED_UP = "an embedding is looked up, not multiplied"
@@ -103,6 +105,9 @@ def convert(
     report.skipped |= {weight.name: obstacles[weight.name] for weight in wanted if weight.name not in report.converted}
     if report.recipe.quantization_aware:
         warn_of_adapters(model)
+    _fuse(model)
+    _gather.offer()
+    _reuse.forget_weights()
     return report
 
 
@@ -114,6 +119,7 @@ def undo(model: nn.Module) -> list[str]:
         if TARGETS in vars(module):
             names += [f"{path}.{target.attribute}".removeprefix(".") for target in getattr(module, TARGETS)]
             _unwrap(module)
+    _reuse.forget_weights()
     return names
 
 
@@ -148,6 +154,14 @@ def _install(use: Use, target: Target, readers: Readers) -> None:
         vars(reader)[BORROWED] = tuple(dict.fromkeys((*vars(reader).get(BORROWED, ()), path)))
 
 
+def _fuse(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(FUSION, None)
+        if (fusion := recognize(module)) is not None:
+            _wrap(module)
+            vars(module)[FUSION] = fusion
+
+
 def _wrap(module: nn.Module) -> None:
     if TARGETS not in vars(module) and has_forward(module):
         # A partial, unlike a closure, survives deepcopy and pickling with its module.
@@ -168,6 +182,7 @@ def _bare_signature(module: nn.Module) -> inspect.Signature:
 def _unwrap(module: nn.Module) -> None:
     vars(module)[TARGETS] = ()  # That is all there is to do where someone has wrapped our forward since.
     vars(module).pop(BORROWED, None)
+    vars(module).pop(FUSION, None)
     vars(module).pop(_compat.REPLICATE, None)
     forward = vars(module).get("forward")
     if forward is None:

@@ -17,10 +17,14 @@ from mxtensor.training._target import Target, is_dense
 
 TARGETS = "_mxtensor_training_targets"  # The attribute in which a converted module lists its weights.
 BORROWED = "_mxtensor_training_borrowed"  # That in which it lists the paths of modules whose weights it reads.
+FUSION = "_mxtensor_training_fusion"  # That in which a gated MLP or experts hold their `Fusion`.
 
 
 def converted_forward(module: nn.Module, previous: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `module.forward`. `previous` is what else had been put there, if anything."""
+    fusion = getattr(module, FUSION, None) if previous is None else None
+    if fusion is not None and (out := fusion.run(module, args, kwargs)) is not None:
+        return out
     targets = _targets(module)
     borrowed = getattr(module, BORROWED, ())
     forward = partial(type(module).forward, module) if previous is None else previous

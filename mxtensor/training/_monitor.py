@@ -99,7 +99,10 @@ class _Watcher:
                 if grad is not None:
                     self.measure(name, grad, lambda: {"gradient": gradient_casts(grad, recipe, offsets, wanted)})
 
-            seen.out.register_hook(on_gradient)
+            if seen.listeners is None:
+                seen.out.register_hook(on_gradient)
+            else:
+                seen.listeners.append(on_gradient)
 
     def _name_of(self, seen: Seen) -> str | None:
         """None for another model's weight."""

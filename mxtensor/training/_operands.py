@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor._backends.interface import Epilogue, Product, describe_device, group_of_each
-from mxtensor._backends.training import HADAMARD_GAIN, HADAMARD_SIZE, group_alignment
+from mxtensor._backends.training import HADAMARD_GAIN, HADAMARD_SIZE, Gated, group_alignment
 from mxtensor._compat import constant_when_compiled
 from mxtensor._formats import FORMATS, Format
 from mxtensor._layouts import Packed, round_up
@@ -35,7 +35,7 @@ def _group_maxima(row_maxima: Tensor, offsets: Tensor | None) -> Tensor:
 
 
 def cast(
-    x: Tensor,
+    x: Tensor | Gated,
     recipe: Recipe,
     by_row: bool,
     by_column: bool,
@@ -50,11 +50,15 @@ def cast(
 
     NVFP4's global scale is one for each weight matrix, from `maximum` if that is given. Other operands take
     one a row and, down their columns, one a group, so that no token or expert depends on another.
+    Those scales need all values first, so only other formats are cast straight from a `Gated`.
     """
     if not by_row and not by_column:
         return None, None
     format, rule = format_of(recipe, is_gradient), recipe.scale_rule
     offsets, hadamard = offsets if by_column else None, hadamard and by_column
+    gated = x if isinstance(x, Gated) and not format.has_outer_scale else None
+    if isinstance(x, Gated):
+        x = x.values() if gated is None else x.stand_in()
     row_global = column_global = seeds = None
     if format.has_outer_scale and is_weight:
         shared = ops.global_scale_for(matrix_maxima(casts.row_maxima(x)) if maximum is None else maximum)
@@ -68,9 +72,11 @@ def cast(
     if is_gradient and recipe.stochastic_rounding:
         rule, seeds = "rceil", torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
     square, align = is_weight and bool(recipe.square_blocks), _alignment(format.name, x.device)
-    parts = ops.dual_cast(
-        x, offsets, row_global, column_global, seeds, format.name, rule, by_row, by_column, square, hadamard, align
-    )
+    choices = format.name, rule, by_row, by_column
+    if gated is None:
+        parts = ops.dual_cast(x, offsets, row_global, column_global, seeds, *choices, square, hadamard, align)
+    else:
+        parts = ops.gated_cast(*gated[:4], *gated.nonlinearity[1:], offsets, seeds, *choices, hadamard, align)
     tokens = x.shape[-2]
     if offsets is None:
         tokens = round_up(tokens, HADAMARD_SIZE) if hadamard else tokens

@@ -17,6 +17,7 @@ from mxtensor.training import _sharded
 from mxtensor.training._autograd import Layer, OuterProducts, QuantizationAwareLayer, is_narrowed
 from mxtensor.training._operands import matrix_maxima
 from mxtensor.training._recipe import Recipe, as_recipe, format_of
+from mxtensor.training._reuse import shared_casts
 from mxtensor.training._watching import Seen, is_watched, show
 
 
@@ -61,7 +62,7 @@ def linear_among(
         raise RuntimeError(
             f"the bias must have shape ({weight.shape[0]},), one for each output, not {tuple(bias.shape)}"
         )
-    return _layer(autocast(x), weight, bias, None, recipe, peers, owner)
+    return _layer(autocast(x), weight, bias, None, recipe, peers, owner, x)
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -145,7 +146,7 @@ def _experts(
     if _sharded.is_sharded(x) and _sharded.is_sharded(stack):
         stack = _sharded.with_all_experts(stack)
     tokens = x.bfloat16() if is_narrowed(stack, recipe) else x
-    return _layer(tokens, stack, None, offsets, recipe, peers, owner).to(x.dtype)
+    return _layer(tokens, stack, None, offsets, recipe, peers, owner, x).to(x.dtype)
 
 
 def _batched(a: Tensor, b: Tensor, recipe: Recipe, peers: Sequence[Tensor], owner: object = None) -> Tensor:
@@ -199,7 +200,9 @@ def _layer(
     recipe: Recipe,
     peers: Sequence[Tensor] = (),
     owner: object = None,
+    origin: Tensor | None = None,
 ) -> Tensor:
+    """`origin` is `x` before autocast narrowed it, by which products know an input that they share."""
     weight = claimed(weight)
     if offsets is not None:
         check_offsets_shape(offsets, weight.shape[0])
@@ -210,7 +213,8 @@ def _layer(
     def local(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         function = QuantizationAwareLayer if recipe.quantization_aware else Layer
         rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        out = function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight))
+        shared = shared_casts(rows, x if is_sharded or origin is None else origin, weight, offsets, recipe)
+        out = function.apply(rows, weight, bias, offsets, maximum, recipe, _wanted(x, weight), shared)
         if is_watched():
             show(Seen(owner, recipe, rows, weight, offsets, maximum, out))
         return _unflatten(out, x.shape[:-1])

@@ -25,6 +25,9 @@ class Recipe:
         hadamard: Mix each 16 tokens by a random Hadamard transform in the weight gradient.
         stochastic_rounding: Round gradients without bias. These three are on by default for 4-bit formats.
         recast_weights: Cast each weight again in backward, rather than hold a packed copy until then.
+            The same goes for the input of a fused MLP's last layer.
+        cache_weights: Keep each weight's casts until its values change, so that microbatches share them.
+        gather_packed: Let FSDP2 gather weights packed, where that moves fewer bytes.
         quantization_aware: Run the forward pass of `mxtensor.convert(model, format, activations)`, in any
             format, and pass unquantized gradients straight through it.
         activations: With `quantization_aware`, the format of activations; by default they are not quantized.
@@ -39,6 +42,8 @@ class Recipe:
     hadamard: bool | None = None
     stochastic_rounding: bool | None = None
     recast_weights: bool = False
+    cache_weights: bool = False  # Older pickles lack these two, and so read the defaults.
+    gather_packed: bool = True
     quantization_aware: bool = False
     activations: str | None = None
 

@@ -20,6 +20,7 @@ class Seen(NamedTuple):
     offsets: Tensor | None
     maximum: Tensor | None  # What the weight's outer scale follows, if not its own values.
     out: Tensor
+    listeners: list[Any] | None = None  # If `out` only stands in, these are called with the true one's gradient.
 
 
 def is_watched() -> bool:

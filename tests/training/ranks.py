@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -111,6 +112,80 @@ def fsdp_trains_a_packed_model(by_layer):
         assert_near(parameter.grad, whole.grad)
     with pytest.raises(ValueError, match="is sharded"):
         mx.training.pack(model)
+
+
+class CountedGather(DefaultAllGather):
+    sent = 0
+
+    def __call__(self, output_tensor, input_tensor, *args, **kwargs):
+        self.sent += input_tensor.nbytes
+        return super().__call__(output_tensor, input_tensor, *args, **kwargs)
+
+
+class Gated(nn.Module):
+    """It has 4 x 8192 weights in layers, and as many in experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(*sizes, bias=False) for sizes in ((64, 128), (64, 128), (128, 128)))
+        self.experts = nn.Parameter(torch.randn(4, 64, 128) / 8)
+
+    def forward(self, x):
+        hidden = self.down(F.silu(self.gate(x)) * self.up(x))
+        return F.grouped_mm(hidden, self.experts.mT, offs=ends_of([20, 0, 25, 5]))
+
+
+def sharded_steps(model, recipe, dtype, after_first_step=lambda model: None, **options):
+    """The bytes that each of two steps gathers, and the output and gradients of both."""
+    model, gather, results = copy.deepcopy(model), CountedGather(), []
+    convert(model, recipe, include=["gate", "up", "down", "experts"])
+    policy = MixedPrecisionPolicy(dtype, torch.float32)
+    fully_shard(model, mesh=mesh(), mp_policy=policy, **{"reshard_after_forward": True} | options)
+    model.set_custom_all_gather(gather)
+    optimizer, sent = torch.optim.AdamW(model.parameters(), fused=True), []
+    for seed in range(2):
+        torch.manual_seed(2 * seed + dist.get_rank())
+        gather.sent = 0
+        out = model(varied(50, 64))
+        out.backward(torch.ones_like(out))
+        sent.append(gather.sent)
+        results += [out.detach(), *(each.grad.full_tensor() for each in model.parameters())]
+        optimizer.zero_grad()
+        for parameter in model.parameters():  # The same update, whatever the gradients' last bits.
+            parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+        optimizer.zero_grad()
+        after_first_step(model)
+    assert all(type(each.to_local()) is torch.Tensor for each in model.state_dict().values())
+    return sent, results
+
+
+@check(
+    bfloat16=({}, torch.bfloat16, {}, 33 / 64),
+    float32=({"recast_weights": True}, torch.float32, {}, 33 / 128),
+    kept_until_backward=({}, torch.bfloat16, {"reshard_after_forward": False}, 33 / 64),
+    mxfp4=({"format": "mxfp4"}, torch.bfloat16, {}, (17 / 64 + 1) / 2),
+    nvfp4=({"format": "nvfp4"}, torch.bfloat16, {}, (9 / 32 + 3 / 128 + 1) / 2),
+    clipping_rule=({"scale_rule": "floor"}, torch.bfloat16, {}, 1),
+    unquantized_product=({"high_precision": "input_gradient"}, torch.bfloat16, {}, 1),
+    other_dimension=({}, torch.bfloat16, {"shard_placement_fn": lambda _: Shard(1)}, 1),
+)
+def fsdp_gathers_fewer_bytes_for_the_same_results(settings, dtype, options, share):
+    model = Gated()
+    dense_bytes, expected = sharded_steps(model, Recipe(**settings, gather_packed=False), dtype, **options)
+    packed_bytes, actual = sharded_steps(model, Recipe(**settings), dtype, **options)
+    assert packed_bytes == [share * each for each in dense_bytes]
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_near(ours, theirs, 1e-3 if index % 5 else 0)
+
+
+@check()
+def fsdp_gathers_true_values_again_after_undo():
+    model = Gated()
+    dense_bytes, expected = sharded_steps(model, Recipe(gather_packed=False), torch.bfloat16, mx.training.undo)
+    packed_bytes, actual = sharded_steps(model, Recipe(), torch.bfloat16, mx.training.undo)
+    assert packed_bytes[0] < packed_bytes[1] == dense_bytes[1]
+    assert all(map(torch.equal, actual[5:], expected[5:]))
 
 
 @check()
