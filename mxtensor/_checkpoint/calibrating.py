@@ -93,7 +93,7 @@ class Calibrating:
         self._blocks = likely_blocks(self.work.names.model, self._jobs)
 
     def _chosen_jobs(self) -> list[Job]:
-        """Those that round, and those whose packed weights stay and lack only a static input scale."""
+        """Those that round, and those whose values stay and that lack only a static input scale."""
         work = self.work
         planned = {use.name: job for job in work.plan.jobs for use in job.weight.uses}
         self._job_of: dict[str, Job] = {}
@@ -102,6 +102,9 @@ class Calibrating:
             if (job := planned.get(made[0])) is None:
                 continue
             rounds = any(name in work.jobs for name in entries)
+            if rounds and not self.steps.transforms and all(map(work.is_exact, entries)):
+                rounds = False
+                job.asked_method = "rtn"
             if rounds or any(_lacks_its_scale(work.entries[name], job) for name in entries):
                 self._job_of |= dict.fromkeys(entries, job)
                 for each in (planned[name] for name in made if name in planned):

@@ -6,14 +6,14 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxtensor._formats import FLOAT_DTYPES, Format
 from mxtensor._layouts import CANONICAL, TILES, block_count, round_up, row_bytes
-from mxtensor._tensor import BlockScaledTensor
+from mxtensor._tensor import BlockScaledTensor, with_activations
 from mxtensor._tensor.base import Parts, Spec
 from mxtensor._tensor.pointers import has_values
 
@@ -124,6 +124,12 @@ class Entry:
     def pieces(self, runs: Sequence[slice]) -> Iterator[Tensor]:
         """Runs of the first dimension. Each is valid only until the next is taken."""
         return self.read_pieces(runs) if self.read_pieces else map(self.read().__getitem__, runs)
+
+    def with_activations(self, activations: Format | None) -> Entry:
+        """The same packed weight, with no static scale for them."""
+        form = self.form._replace(activations=activations, static_input=False)
+        read: Any = self.read
+        return Entry(form, lambda: with_activations(read(), activations), self.stored, decoded=self.decoded)
 
     def transposed(self) -> Entry:
         decoded = self.decoded and self.decoded.transposed()

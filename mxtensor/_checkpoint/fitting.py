@@ -13,7 +13,7 @@ from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.schemes.base import Layout, LinearLayout
 from mxtensor._checkpoint.schemes.comfyui import ComfyUI
 from mxtensor._checkpoint.schemes.mlx import MLX
-from mxtensor._checkpoint.schemes.raw import changed, decoded
+from mxtensor._checkpoint.schemes.raw import decoded
 from mxtensor._checkpoint.schemes.swizzled import Padded, without_padding
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._formats import NVFP4
@@ -22,7 +22,7 @@ from mxtensor._model.limits import MAX_COMPUTED_BYTES
 from mxtensor._model.naming import ModelMap
 from mxtensor._model.places import NUMBER
 from mxtensor._model.weights import Role
-from mxtensor._tensor import BlockScaledTensor, with_activations
+from mxtensor._tensor import BlockScaledTensor
 from mxtensor._tensor.copies import in_preferred_layout
 
 BELONG_TOGETHER = "check that config.json, or the model, belongs to these weights"
@@ -69,11 +69,7 @@ def without_dynamic_nvfp4(source: Checkpoint, entries: Mapping[str, Entry], layo
     ]
     if dynamic:
         source.notes.append(f"the activations of {listed(dynamic)} stay dense, as {layout.name} needs calibrated ones")
-
-    def drop(q: Any) -> Tensor:
-        return with_activations(q, None)
-
-    return {**entries, **{n: changed(entries[n], entries[n].form._replace(activations=None), drop) for n in dynamic}}
+    return {**entries, **{name: entries[name].with_activations(None) for name in dynamic}}
 
 
 def loaders(entries: Mapping[str, Entry], names: ModelMap, notes: list[str]) -> dict[str, Loader]:

@@ -20,7 +20,13 @@ from mxtensor._checkpoint.files.carrying import carried_files, replacement_notes
 from mxtensor._checkpoint.files.folders import Location
 from mxtensor._checkpoint.files.markdown import CARD
 from mxtensor._checkpoint.files.target import Target
-from mxtensor._checkpoint.fitting import check_whole, missing_layers, source_entries, with_dense_tables
+from mxtensor._checkpoint.fitting import (
+    check_whole,
+    missing_layers,
+    source_entries,
+    with_dense_tables,
+    without_dynamic_nvfp4,
+)
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.report import CheckpointReport
 from mxtensor._checkpoint.schemes.base import Layout
@@ -104,6 +110,8 @@ def quantize_checkpoint(
     folder.check_free()
     original = Original.read(carried.card, carried.hub_id)
     work = _plan(checkpoint, request, layouts[-1], is_for_servers=not isinstance(layouts[0], Native))
+    if calibration is not None:
+        work.forget_input_scales()
     caches.prepare(checkpoint, work, with_cache)
 
     def as_given(layout: Layout, entries: Mapping[str, Entry]) -> Output:
@@ -156,6 +164,8 @@ def _plan(checkpoint: Checkpoint, request: Request, layout: Layout, is_for_serve
     _check_source(checkpoint, names)
     entries = source_entries(checkpoint, names)
     entries = with_dense_tables(checkpoint, entries, names) if is_for_servers else entries
+    if request.activations is None:
+        entries = without_dynamic_nvfp4(checkpoint, entries, layout)
     if layout.joins_experts:
         entries = join_experts(entries, names, checkpoint.notes)
     drafts = set_aside(entries, names, request)

@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.fitting import listed
 from mxtensor._checkpoint.planning import Output
 from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, Layout
 from mxtensor._model.naming import ModelMap
-from mxtensor._tensor import with_activations
 
 
 def settled(
@@ -18,7 +16,7 @@ def settled(
     """What `plan` makes of the entries, with the least change that it accepts, and a note on that change."""
     static = [name for name, entry in entries.items() if entry.form.static_input]
     unserved = [name for name in static if not layout.serves_input_scale(entries[name].form, _is_expert(name, names))]
-    revised = {name: _dynamic(entries[name]) for name in unserved}
+    revised = {name: entries[name].with_activations(entries[name].form.activations) for name in unserved}
     try:
         output = plan({**entries, **revised})
         notes = [_dynamic_note(unserved)] if unserved else []
@@ -37,11 +35,6 @@ def settled(
 def _is_expert(name: str, names: ModelMap) -> bool:
     place = names.place(name)
     return place is not None and names.holds_experts(place.name)
-
-
-def _dynamic(entry: Entry) -> Entry:
-    form = entry.form._replace(static_input=False)
-    return replace(entry, form=form, read=lambda: with_activations(entry.read(), form.activations))  # type: ignore[arg-type]
 
 
 def _dynamic_note(names: list[str]) -> str:

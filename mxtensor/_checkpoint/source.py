@@ -39,7 +39,7 @@ from mxtensor._model.limits import MAX_CONFIG_BYTES, check_config
 
 # Parts of packed weights. Any that the layout left over would be mistaken for a tensor in its own right.
 LEFTOVERS = re.compile(
-    r"(\.weight_(packed|zero_point|g_idx|global_scale)|weight_scale(_2|_inv)?|\.pre_quant_scale|\.qweight"
+    r"(\.weight_(packed|zero_point|g_idx|global_scale)|weight_scale(_2|_inv)?|[._]pre_quant_scale|\.qweight"
     r"|[._]qdata|_proj_blocks)$"
 )
 
@@ -152,6 +152,8 @@ def read_config(folder: Path | None, watch: Watch | None = None) -> tuple[dict[s
     check_config(config, folder / CONFIG)
     # No model computes in float8. Such weights are read as bfloat16.
     config |= {key: "bfloat16" for key in ("dtype", "torch_dtype") if str(config.get(key)).startswith("float8")}
+    if "quant_algo" in settings:  # Older releases of ModelOpt name no method.
+        settings = {"quant_method": "modelopt", **settings}
     if settings.get("quant_method", "modelopt") == "modelopt" and watch.add(folder / MODELOPT_CONFIG).exists():
         older = _read_settings(folder / MODELOPT_CONFIG).get("quantization")
         settings = {**(older if isinstance(older, dict) else {}), **settings, "quant_method": "modelopt"}

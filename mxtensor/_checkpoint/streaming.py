@@ -12,13 +12,14 @@ from torch import Tensor
 from mxtensor._checkpoint.entries import Entry, Form, check_finite
 from mxtensor._checkpoint.experts import join_experts
 from mxtensor._checkpoint.schemes.base import Layout
-from mxtensor._formats import FLOAT_DTYPES
+from mxtensor._formats import FLOAT_DTYPES, MXFP4, NVFP4
 from mxtensor._layouts import Packed
 from mxtensor._model.naming import ModelMap
+from mxtensor._model.weights import Role
 from mxtensor._ops import casts
 from mxtensor._quantization.packing import Packer, Source
 from mxtensor._quantization.plan import Job, Plan, Request, plan
-from mxtensor._tensor import BlockScaledTensor, with_activations
+from mxtensor._tensor import BlockScaledTensor
 
 SAMPLE_VALUES = 1 << 16  # The error of a weight is measured on about this many of its values.
 
@@ -65,6 +66,20 @@ class Quantization:
             "are too far from the others under the same global scale for nvfp4 to hold"
         ]
 
+    def is_exact(self, name: str) -> bool:
+        """Whether an entry goes from MXFP4 to NVFP4, as do all that share its global scale, and so keeps its values."""
+        group = self._packer.groups.get(name, [name])
+        pairs = [(self.sources[member].form, self.entries[member].form) for member in group]
+        return all((old.format, new.format, old.axis) == (MXFP4, NVFP4, new.axis) for old, new in pairs)
+
+    def forget_input_scales(self) -> None:
+        """Those of the activations that the request names, since calibration is to measure them again."""
+        for name, entry in self.entries.items():
+            job = self._job(name) if entry.form.static_input else None
+            if job is not None and (job.format, job.activations) == (entry.form.format, entry.form.activations):
+                self.changes_values = True
+                self.entries[name] = entry.with_activations(job.activations)
+
     def _job(self, name: str) -> Job | None:
         place = self.names.place(name)
         return place and self._planned.get(place.name)
@@ -94,11 +109,10 @@ class Quantization:
             self.changes_values = True
             self.jobs[name] = job
             form = Form(form.shape, form.dtype, job.format, axis, job.activations, False, job.rule)
-            self.entries[name] = Entry(form, partial(self._quantize, name), entry.stored)
+            self.entries[name] = Entry(form, partial(self._quantize, name, form), entry.stored)
         elif self.request.activations is not None and job.activations != form.activations:
             self.changes_values = True
-            form = form._replace(activations=job.activations, static_input=False)
-            self.entries[name] = replace(entry, form=form, read=lambda: with_activations(entry.read(), job.activations))  # type: ignore[arg-type]
+            self.entries[name] = entry.with_activations(job.activations)
 
     def _skip_reason(self, name: str, form: Form, job: Job | None, axis: int | None) -> str | None:
         """The plan's, or one that only the files can tell."""
@@ -109,11 +123,13 @@ class Quantization:
             return self.plan.skipped.get(weight.name, "dense in the source")
         if reason := self._layout.leaves_dense(name, self.names.holds_experts(weight.name)):
             return reason
-        if self._was_packed and form.format is None and self.request.include is None:
+        is_head = any(use.role is Role.HEAD for use in weight.uses)
+        is_named = self.request.include is not None or (is_head and self.request.head is not None)
+        if self._was_packed and form.format is None and not is_named:
             return "left dense by the source; name it in include to convert it"
-        if name in self._unservable and form.format is None and self.request.include is None:
+        if name in self._unservable and form.format is None and not is_named:
             return self._unservable[name]
-        if self.sources[name].decoded is not None and self.request.include is None:
+        if self.sources[name].decoded is not None and not is_named:
             return "left in FP8 by the source"
         if form.dtype not in FLOAT_DTYPES:
             return f"its dtype is {form.dtype}, not float32, bfloat16 or float16"
@@ -138,8 +154,8 @@ class Quantization:
         runs = form.pieces() if form.axis else [slice(None)]
         return zip(runs, self.sources[name].pieces(runs), strict=True)
 
-    def _quantize(self, name: str) -> Tensor:
-        q: Any = self.entries[name].form.blank()
+    def _quantize(self, name: str, form: Form) -> Tensor:
+        q: Any = form.blank()
         meter = ErrorMeter(q.numel())
         for rows, dense, packed in self._packer.pieces(name):
             for part, piece in zip(q._parts.present(), packed._parts.present(), strict=True):

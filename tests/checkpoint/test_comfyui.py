@@ -144,7 +144,7 @@ def test_a_mixed_file_changes_layout_and_keeps_its_values(tmp_path):
     }
     marks = {"_quantization_metadata": json.dumps({"layers": {"0": "nvfp4", "1": "float8_e4m3fn"}})}
     source = write_folder(tmp_path / "in", tensors, metadata=marks)
-    for layout, activations in (("comfyui", "nvfp4"),):
+    for layout, activations in (("comfyui", "nvfp4"), ("mxtensor", "nvfp4"), ("modelopt", None)):
         notes = mx.quantize_checkpoint(source, tmp_path / layout, to=layout).notes
         assert any("0.weight stay dense" in note for note in notes) == (activations is None)
         model = mx.load(tmp_path / layout, model=linears((128, 64), (8, 64)), keep_fp8=True)

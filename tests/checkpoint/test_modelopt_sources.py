@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import mxtensor as mx
-from tests.checkpoint.support import converted, dense_model, edit_json, edit_tensors, logits, raw_tensors
+from tests.checkpoint.support import (
+    TOKENS,
+    assert_same_weights,
+    converted,
+    dense_model,
+    edit_json,
+    edit_tensors,
+    logits,
+    raw_tensors,
+)
 from tests.support.numerics import assert_equal, is_packed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(without mxtensor|vLLM|weight-only)")
@@ -104,3 +113,42 @@ def test_a_group_needs_no_targets(out):
     mx.save(converted("llama", "mxfp8"), out, "modelopt")
     edit_json(out / "config.json", lambda c: c["quantization_config"]["config_groups"]["group_0"].pop("targets"))
     assert mx.load(out).model.layers[0].mlp.up_proj.weight.activations is None
+
+
+def test_older_settings_name_no_method(source, out):
+    mx.quantize_checkpoint(source("llama"), out, "nvfp4", "modelopt")
+    expected = mx.load(out)
+    (out / "hf_quant_config.json").unlink()
+    edit_json(out / "config.json", lambda config: config["quantization_config"].pop("quant_method"))
+    assert_same_weights(mx.load(out), expected)
+
+
+def test_new_calibration_replaces_a_sources_input_scales(source, tmp_path, out):
+    options = {"to": "modelopt", "activations": "nvfp4", "method": "rtn", "calibration": [TOKENS]}
+    mx.quantize_checkpoint(source("llama"), tmp_path / "in", "nvfp4", **options)
+    before = {name: tensor.clone() for name, tensor in raw_tensors(tmp_path / "in").items()}
+    stale = {name: scale * 100 for name, scale in before.items() if name.endswith("input_scale")}
+    edit_tensors(tmp_path / "in", lambda tensors: tensors.update(stale))
+    mx.quantize_checkpoint(tmp_path / "in", out, "nvfp4", **options)
+    after = raw_tensors(out)
+    assert stale and after.keys() == before.keys()
+    for name, tensor in before.items():
+        if name in stale:  # These are measured on the rounded weights.
+            assert 0.5 < after[name] / tensor < 2
+        else:
+            assert_equal(after[name], tensor)
+
+
+def test_a_head_that_the_source_left_dense_is_packed_on_request(source, tmp_path, out):
+    mx.quantize_checkpoint(source("llama"), tmp_path / "in", "nvfp4", "modelopt", exclude="*.o_proj")
+    mx.quantize_checkpoint(tmp_path / "in", out, "nvfp4", "mxtensor", head="mxfp8")
+    model = mx.load(out)
+    assert model.lm_head.weight.format == "mxfp8" and not is_packed(model.model.layers[0].self_attn.o_proj.weight)
+
+
+@pytest.mark.parametrize("leaf", ["pre_quant_scale", "input_quantizer._pre_quant_scale"])
+def test_a_scale_for_input_channels_is_refused(leaf, source, out):
+    mx.quantize_checkpoint(source("llama"), out, "nvfp4", "modelopt")
+    edit_tensors(out, lambda tensors: tensors.update({f"model.layers.0.mlp.up_proj.{leaf}": torch.ones(64)}))
+    with pytest.raises(ValueError, match="pre_quant_scale"):
+        mx.load(out)

@@ -5,7 +5,8 @@ import torch
 
 import mxtensor as mx
 from tests.checkpoint.makers import assert_holds, linears, random_codes
-from tests.checkpoint.support import raw_tensors, write_folder
+from tests.checkpoint.support import TOKENS, raw_tensors, write_folder
+from tests.support.numerics import is_packed
 
 E4M3 = torch.float8_e4m3fn
 E8M0 = torch.float8_e8m0fnu
@@ -173,3 +174,16 @@ def test_only_mxfp4_blocks_beyond_nvfp4s_range_are_rounded_again(tmp_path, out):
     up = mx.load(out, model=model)["up_proj"].weight.dequantize()
     assert torch.equal(up[2:], weights["up_proj"][2:])
     assert 0 < (up[:2] - weights["up_proj"][:2]).abs().max() <= 2.0**-18  # Half a step under the least scale.
+
+
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt_oss", marks=pytest.mark.slow)])
+def test_mxfp4_stays_exact_when_its_activations_are_calibrated(kind, source, tmp_path, out):
+    mx.quantize_checkpoint(source(kind), tmp_path / "in", "mxfp4")
+    report = mx.quantize_checkpoint(tmp_path / "in", out, "nvfp4", activations="nvfp4", calibration=[TOKENS])
+    assert {weight.method for weight in report.converted.values()} == {"rtn"}
+    model = mx.load(out)
+    packed = {name: q for name, q in mx.load(tmp_path / "in").named_parameters() if is_packed(q)}
+    assert len(packed) >= 4
+    for name, q in packed.items():
+        assert_holds(model.get_parameter(name), "nvfp4", q.dequantize(torch.float32), "nvfp4")
+        assert model.get_parameter(name)._input_scale is not None

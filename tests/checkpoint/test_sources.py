@@ -183,7 +183,7 @@ def test_files_that_stay_on_the_hub_are_named(llama, out, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
     monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: str(llama))
     monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: [*os.listdir(llama), "2_Dense/model.safetensors"])
-    notes = mx.quantize_checkpoint("someone/tiny", out, "mxfp4").notes
+    notes = mx.quantize_checkpoint("someone/tiny", out, "nvfp4").notes
     assert notes == ["not copied, as they were not downloaded: 2_Dense/model.safetensors"]
 
 

@@ -34,6 +34,7 @@ def carried_files(
         return Carried({}, [])
     copies = {}
     ignored = set(watch.stamps)  # The weights and their configuration.
+    ignored |= {Path(f"{path}.index.json") for path in ignored}  # MLX writes one for a single file too.
     if target.path.is_relative_to(folder.resolve()):
         ignored.add(folder / target.path.relative_to(folder.resolve()))
     left: dict[str, list[str]] = {}
