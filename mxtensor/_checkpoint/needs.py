@@ -9,6 +9,7 @@ from mxtensor._checkpoint import journal
 from mxtensor._quantization.calibration import segment, statistics
 from mxtensor._quantization.calibration.budget import stored_bits
 from mxtensor._quantization.calibration.gptq import Gptq, matrices_at_once
+from mxtensor._quantization.calibration.openers import most_openers
 from mxtensor._quantization.calibration.structure import jobs_inside
 from mxtensor._quantization.plan import Job
 from mxtensor._quantization.report import format_bytes, model_bytes
@@ -92,7 +93,8 @@ class Estimate:
 
     def _column_bytes(self) -> int:
         """One value for each token."""
-        return self._tokens.total * next((tensor.element_size() for tensor in self._model.parameters()), 0)
+        tokens = self._tokens.total + most_openers(self._tokens.total)
+        return tokens * next((tensor.element_size() for tensor in self._model.parameters()), 0)
 
     def _shelved_bytes(self, jobs: Sequence[Job]) -> int:
         states = 2 * self._streams * self._state_bytes()

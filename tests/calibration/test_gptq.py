@@ -23,6 +23,11 @@ def tokens(batches=4, length=64, vocabulary=16):
     return [torch.randint(vocabulary, (2, length)) for _ in range(batches)]
 
 
+def starting_alike(batches):
+    """With one first token, as under a chat template, calibration adds no openers to them."""
+    return [batch.index_fill(1, torch.tensor(0), 1) for batch in batches]
+
+
 def converted(model, *arguments, **options):
     model = copy.deepcopy(model)
     return model, mx.convert(model, *arguments, **options)
@@ -71,7 +76,7 @@ def test_gptq_beats_search_on_unseen_inputs(kind, options):
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm", "batched_mm"])
 def test_each_expert_learns_from_its_own_tokens(experts, monkeypatch):
-    model, batches, seen = tiny_model("mixtral", experts_implementation=experts), tokens(2), []
+    model, batches, seen = tiny_model("mixtral", experts_implementation=experts), starting_alike(tokens(2)), []
     module, routed = model.model.layers[0].mlp.experts, []
     with module.register_forward_pre_hook(lambda module, arguments: routed.append(arguments[:2])), torch.no_grad():
         for batch in batches:
@@ -202,7 +207,7 @@ def test_shortcuts_do_not_change_the_result(kind, monkeypatch):
 
 
 def test_a_rounded_layer_runs_once_a_batch_while_there_is_room_to_keep_its_output(monkeypatch):
-    original, batches, linear, products = tiny_model("llama"), tokens(2), nn.Linear.forward, []
+    original, batches, linear, products = tiny_model("llama"), starting_alike(tokens(2)), nn.Linear.forward, []
 
     def counted(layer, x):
         products[-1] += is_packed(layer.weight)

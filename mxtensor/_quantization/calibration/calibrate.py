@@ -14,6 +14,7 @@ from mxtensor._quantization.calibration.block import Change, Steps, Work
 from mxtensor._quantization.calibration.budget import promote
 from mxtensor._quantization.calibration.gptq import Gptq
 from mxtensor._quantization.calibration.loop import Loop
+from mxtensor._quantization.calibration.openers import openers
 from mxtensor._quantization.calibration.ranges import InputRanges
 from mxtensor._quantization.calibration.running import Call, checked_batches, evaluating
 from mxtensor._quantization.calibration.store import Store
@@ -65,6 +66,8 @@ def run_blocks(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call], s
         structure = find_structure(model, jobs, batches[0], store)
     else:
         structure = Structure(model, [], Facts())
+    if solves or steps.transforms:
+        batches = [*batches, *openers(model, batches)]
     work = Work(model, jobs, batches, store.shelf, structure)
     Loop(work, Gptq(jobs) if solves else InputRanges(jobs), steps, store).run()
     return Findings(work.changes, work.notes)

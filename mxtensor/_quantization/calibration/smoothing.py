@@ -82,11 +82,19 @@ def _input_powers(block: Block, weights: Sequence[Weight]) -> dict[Weight, Tenso
             shares = (squares / squares.sum(1, keepdim=True)).nan_to_num_(0.0, 0.0)
             powers[sighting.name].view(-1, rows.shape[1])[matrix] += shares.sum(0)
 
-    tokens = sum(1 if mask is None else int(mask.sum()) for mask in block.work.masks)
-    for batch in range(0, len(block.calls) if weights else 0, max(tokens // ENOUGH_TOKENS, 1)):
+    for batch in _sample(block.work.masks) if weights else ():
         with Observer(weights, add):
             block.calls[batch].run(block.module)
     return {weight: powers[weight.name] for weight in weights}
+
+
+def _sample(masks: Sequence[Tensor | None]) -> list[int]:
+    """Enough of the batches, evenly spaced, with some of the openers among them."""
+    tokens = sum(1 if mask is None else int(mask.sum()) for mask in masks)
+    stride = max(tokens // ENOUGH_TOKENS, 1)
+    single = [batch for batch, mask in enumerate(masks) if mask is not None and mask.shape[1] == 1]
+    longer = sorted(set(range(len(masks))) - set(single))
+    return longer[::stride] + single[::stride]
 
 
 def _column_powers(weight: Weight) -> Tensor:

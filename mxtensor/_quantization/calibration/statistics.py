@@ -25,7 +25,8 @@ def token_emphasis(mask: Tensor | None) -> Tensor | None:
     """How much each token of a batch counts: padding not at all."""
     if mask is None:
         return None
-    return torch.where(mask.cumsum(1) == 1, FIRST_TOKEN_EMPHASIS, 1.0).mul(mask).flatten()
+    first = FIRST_TOKEN_EMPHASIS if mask.shape[1] > 1 else 1.0
+    return torch.where(mask.cumsum(1) == 1, first, 1.0).mul(mask).flatten()
 
 
 def largest_input(rows: Tensor, emphasis: Tensor | None) -> float:
