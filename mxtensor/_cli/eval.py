@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--plot", metavar="FILE", help="draw the error by layer, as .png, .svg or .pdf")
     add_shared(parser, "--length", "--seed", "--encoding", "--dtype", "--device")
-    add_shared(parser, "--activations", "--head", "--bits-per-weight")
+    add_shared(parser, "--activations", "--head", "--bits-per-weight", "--smooth")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -87,6 +87,8 @@ def _check_options(options: argparse.Namespace) -> None:
     """Whatever can be refused before the slow work begins."""
     if "gptq" in options.method and not options.calibration:
         raise ValueError("the gptq method needs data; add --calibration FILE, or --calibration self")
+    if options.smooth and not options.calibration:
+        raise ValueError("smoothing measures the activations; add --calibration FILE, or --calibration self")
     if options.calibration and not any(_needs_data(method, options) for method in options.method or ["gptq"]):
         raise ValueError("nothing here uses --calibration; leave it out, or add --method gptq")
     for source in {options.text, options.calibration} - {None, "self"}:
@@ -112,7 +114,7 @@ def _input_files(options: argparse.Namespace) -> list[Path]:
 
 
 def _needs_data(method: str, options: argparse.Namespace) -> bool:
-    return uses_data(method, options.activations) or options.bits_per_weight is not None
+    return uses_data(method, options.activations) or options.bits_per_weight is not None or options.smooth
 
 
 def _measure_checkpoint(folder: str, original: Any, baseline: Baseline) -> Result:
@@ -129,10 +131,11 @@ def _measure_formats(model: Any, baseline: Baseline, batches: Any, options: argp
         method = method or ("gptq" if batches else format.default_method)
         data = batches if _needs_data(method, options) else None
         name = f"{format}{f' x {options.activations}' if options.activations else ''} {method}"
+        name += ", smoothed" * options.smooth
         name += f", {options.head} head" if options.head else ""
         with restoring_weights(model):
             choices = {"method": method, "calibration": data, "bits_per_weight": bits, "head": options.head}
-            report = mxtensor.convert(model, format, options.activations, **choices)
+            report = mxtensor.convert(model, format, options.activations, smooth=options.smooth, **choices)
             result = Result(name + (f" in {bits:g} bits" if bits else ""), report.bytes_after, baseline.compare(model))
         for weight, note in report.notes.items():
             print(f"{result.name}: {weight}: {note}", file=sys.stderr)

@@ -52,6 +52,7 @@ _SHARED: dict[str, dict[str, Any]] = {
         "metavar": "BITS",
         "help": "promote sensitive layers to mxfp8, up to this mean size",
     },
+    "--smooth": {"action": "store_true", "help": "move the activations' range into the weights; needs --calibration"},
     "--encoding": {
         "type": partial(_parsed, checked_encoding),
         "metavar": "NAME",

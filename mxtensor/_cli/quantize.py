@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--method", type=str.lower, choices=METHODS, help="how to round; gptq needs --calibration")
     add("--kv-cache", type=str.lower, choices=["fp8"], help="have servers keep it so; needs --calibration")
     add("--calibration", metavar="FILE|self", help="text to run the model on, a block at a time; self loads all of it")
-    add("--smooth", action="store_true", help="move the activations' range into the weights; needs --calibration")
+    add_shared(parser, "--smooth")
     add("--windows", type=positive_integer, default=32, metavar="N", help="of calibration text (default: %(default)s)")
     add("--shard-size", default=DEFAULT_SHARD_SIZE, metavar="SIZE", help="of each file (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace a checkpoint that the target already holds")

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mxtensor._model.weights import find_weights
 from mxtensor._progress import progress
+from mxtensor._quantization.calibration.block import all_parameters
 from mxtensor._quantization.calibration.observer import quick_products
 from mxtensor._quantization.calibration.running import evaluating, substituted
 
@@ -79,7 +79,7 @@ def _scores(losses: Tensor, divergences: Tensor, agreements: Tensor, *layer_erro
 
 def restoring_weights(model: nn.Module) -> AbstractContextManager[None]:
     """Undoes, on leaving, any conversion made inside."""
-    return substituted([(weight, weight.tensor) for weight in find_weights(model)])
+    return substituted([(weight, weight.tensor) for weight in all_parameters(model)])
 
 
 def _predict(model: Any, windows: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:

@@ -74,6 +74,15 @@ def test_methods_compare_side_by_side(saved, capsys):
     assert results["mxfp4 gptq"]["kl_divergence"] < 0.7 * results["mxfp4 rtn"]["kl_divergence"]
 
 
+def test_one_smoothed_row_leaves_no_trace_in_the_next(saved, capsys):
+    _, folder, text = saved
+    options = [folder, "--method", "rtn", "--calibration", text, "--text", text, "--smooth", "--format"]
+    second = results_of(capsys, *options, "mxfp4", "mxfp8")["mxfp8 rtn, smoothed"]
+    assert second == results_of(capsys, *options, "mxfp8")["mxfp8 rtn, smoothed"]
+    plain = results_of(capsys, folder, "--text", text, "--format", "mxfp8")["mxfp8 rtn"]
+    assert second["kl_divergence"] != plain["kl_divergence"]
+
+
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
 def test_a_saved_checkpoint_scores_as_it_did_in_memory(activations, saved, tmp_path, capsys):
     from mxtensor._cli.options import load_language_model
@@ -109,6 +118,7 @@ def test_a_saved_checkpoint_scores_as_it_did_in_memory(activations, saved, tmp_p
         (["--text", "absent.txt"], "no file absent.txt"),
         (["--method", "gptq"], "--calibration self"),
         (["--method", "rtn", "--calibration", "self"], "nothing here uses"),
+        (["--smooth"], "smoothing measures the activations"),
         (["--json", "absent/out.json"], "folder that exists"),
         (["--length", "1"], "at least two tokens"),
         (["--format", "nvfp4", "--bits-per-weight", "3", *SMALL], "need 4.5 bits"),
