@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 import mxtensor as mx
+from benchmarks.sinks import Sinks
 from mxtensor._cli.options import add_shared, load_language_model
 from mxtensor._evaluation.metrics import Baseline, restoring_weights
 from mxtensor._model.weights import find_weights
@@ -33,8 +34,9 @@ from mxtensor._tensor import BlockScaledTensor, with_activations
 
 # English of another kind than Wikipedia's, which every Python carries.
 PYTHON_TOPICS = "python-topics"
-OWN_METHODS = ("rtn", "search", "gptq")
-LLM_COMPRESSOR = "llm-compressor"
+OWN_METHODS = ("rtn", "search", "gptq", "rtn+smooth", "search+smooth", "gptq+smooth")
+SINK_WINDOWS = 32
+PEER_SCRIPTS = {"llm-compressor": "llm_compressor_gptq.py", "model-optimizer": "model_optimizer.py"}
 
 
 def torchao_cast(matrices: Tensor, format: str) -> BlockScaledTensor:
@@ -52,28 +54,31 @@ def torchao_cast(matrices: Tensor, format: str) -> BlockScaledTensor:
     return mx.MXTensor.from_parts(theirs.qdata, theirs.scale.view(len(matrices), -1), format)
 
 
-def llm_compressor_weights(
-    python: str, source: str, format: str, observer: str, batches: list[Tensor]
+def peer_weights(
+    method: str, format: str, batches: list[Tensor], options: argparse.Namespace
 ) -> dict[str, BlockScaledTensor]:
-    """The packed weights of the checkpoint that llm-compressor's GPTQ writes from the same batches."""
-    script = Path(__file__).with_name("llm_compressor_gptq.py")
+    """The packed weights of the checkpoint that another tool writes from the same batches."""
+    peer, _, variant = method.partition(":")
+    script = Path(__file__).with_name(PEER_SCRIPTS[peer])
     with TemporaryDirectory() as root:
         data, folder = Path(root) / "batches.pt", Path(root) / "checkpoint"
         torch.save(batches, data)
-        command = [python, script, source, data, folder, format, *filter(None, [observer])]
+        command = [vars(options)[peer], script, options.model, data, folder, format, *filter(None, [variant])]
         subprocess.run(command, stdout=sys.stderr, check=True)
         model, their_loss = mx.load(folder, torch.float32), float((folder / "loss.txt").read_text())
     with torch.no_grad():
         our_loss = model(input_ids=batches[0], labels=batches[0]).loss.item()
-    print(f"loss on one batch: {their_loss:.5f} in llm-compressor, {our_loss:.5f} as read here", file=sys.stderr)
+    print(f"loss on one batch: {their_loss:.5f} in {peer}, {our_loss:.5f} as read here", file=sys.stderr)
     if not math.isclose(our_loss, their_loss, rel_tol=1e-3):
-        raise RuntimeError("the checkpoint, as read here, is not the model that llm-compressor made")
+        raise RuntimeError(f"the checkpoint, as read here, is not the model that {peer} made")
     return {name: tensor for name, tensor in model.named_parameters() if isinstance(tensor, BlockScaledTensor)}
 
 
 def convert(model: Any, format: str, method: str, batches: list[Tensor], options: argparse.Namespace) -> None:
     if method in OWN_METHODS:
-        report = mx.convert(model, format, format, method=method, calibration=batches if method == "gptq" else None)
+        method, _, smooth = method.partition("+")
+        data = batches if method == "gptq" or smooth else None
+        report = mx.convert(model, format, format, method=method, calibration=data, smooth=bool(smooth))
         for name, note in report.notes.items():
             print(f"{name}: {note}", file=sys.stderr)
         return
@@ -83,7 +88,7 @@ def convert(model: Any, format: str, method: str, batches: list[Tensor], options
             packed = torchao_cast(weight.tensor.detach().movedim(weight.axis, -1).contiguous(), format)
             weight.replace(with_activations(packed.movedim(-1, weight.axis), format))
         return
-    theirs = llm_compressor_weights(options.llm_compressor, options.model, format, method.partition(":")[2], batches)
+    theirs = peer_weights(method, format, batches, options)
     if unlike := theirs.keys() ^ {weight.name for weight in weights}:
         raise RuntimeError(f"only one of the two tools packs {sorted(unlike)}, so their figures would not compare")
     for weight in weights:
@@ -108,16 +113,22 @@ def windows_of(text: str, model: Any, tokenizer: Any, count: int, encoding: str 
         return evaluation_windows(path, model, tokenizer, windows=count, length=512, encoding=encoding)
 
 
-def describe(model: Any, baselines: list[Baseline]) -> str:
+def describe(model: Any, baselines: list[Baseline], sinks: list[Sinks]) -> str:
     scores = [baseline.compare(model) for baseline in baselines]
-    return " | ".join(f"{score.kl_divergence:.4f} ({score.perplexity:.2f})" for score in scores)
+    cells = [f"{score.kl_divergence:.4f} ({score.perplexity:.2f}, {score.worst_window_kl:.2f})" for score in scores]
+    return " | ".join(cells + [f"sinks after block {one.block}: {one.describe(model)}" for one in sinks])
 
 
 def compare_methods(model: Any, tokenizer: Any, batches: list[Tensor], options: argparse.Namespace) -> None:
     with ExitStack() as stack:
         texts = [windows_of(text, model, tokenizer, options.windows, options.encoding) for text in options.text]
         baselines = [stack.enter_context(closing(Baseline(model, windows))) for windows in texts]
-        print("KL divergence (perplexity) on", " | ".join(Path(text).name for text in options.text))
+        sinks = [
+            Sinks(model, windows_of(text, model, tokenizer, SINK_WINDOWS, options.encoding))
+            for text in options.text
+            if options.sinks
+        ]
+        print("KL divergence (perplexity, worst window) on", " | ".join(Path(text).name for text in options.text))
         print("original:", " | ".join(f"({baseline.scores.perplexity:.2f})" for baseline in baselines), flush=True)
         for format in options.format:
             for method in options.method:
@@ -126,9 +137,9 @@ def compare_methods(model: Any, tokenizer: Any, batches: list[Tensor], options: 
                     convert(model, format, method, batches, options)
                     print(f"{format} {method} took {time.perf_counter() - start:.0f} s", file=sys.stderr)
                     with weights_only(model):
-                        print(f"{format} {method}, weight-only:", describe(model, baselines), flush=True)
+                        print(f"{format} {method}, weight-only:", describe(model, baselines, sinks), flush=True)
                     if not options.weight_only:
-                        print(f"{format} {method}, W4A4:", describe(model, baselines), flush=True)
+                        print(f"{format} {method}, W4A4:", describe(model, baselines, sinks), flush=True)
 
 
 def measure_gptq(model: Any, batches: list[Tensor]) -> None:
@@ -151,17 +162,22 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8)
     parser.add_argument("--format", nargs="+", choices=("nvfp4", "mxfp4"), default=["nvfp4", "mxfp4"])
     parser.add_argument(
-        "--method", nargs="+", default=["torchao", "search", "gptq"], help=f"or rtn, or {LLM_COMPRESSOR}[:OBSERVER]"
+        "--method",
+        nargs="+",
+        default=["torchao", "search", "gptq", "gptq+smooth"],
+        help=f"or another of {', '.join(OWN_METHODS)}, llm-compressor[:OBSERVER] or model-optimizer[:ALGORITHM]",
     )
-    parser.add_argument("--llm-compressor", metavar="PYTHON", help="an interpreter that has llmcompressor")
+    for peer in PEER_SCRIPTS:
+        parser.add_argument(f"--{peer}", dest=peer, metavar="PYTHON", help="an interpreter that has it")
     parser.add_argument("--weight-only", action="store_true")
+    parser.add_argument("--sinks", action="store_true", help="also count the first tokens that lose their sink")
     parser.add_argument("--cost", action="store_true", help="only measure gptq's time and memory")
     options = parser.parse_args()
     for method in (method for method in options.method if method not in (*OWN_METHODS, "torchao")):
-        if method.partition(":")[0] != LLM_COMPRESSOR:
+        if (peer := method.partition(":")[0]) not in PEER_SCRIPTS:
             parser.error(f"unknown method {method}")
-        if options.llm_compressor is None:
-            parser.error(f"{method} needs --llm-compressor PYTHON")
+        if vars(options)[peer] is None:
+            parser.error(f"{method} needs --{peer} PYTHON")
     model, tokenizer = load_language_model(options.model, "float32")
     batches = calibration_batches(
         options.calibration, model, tokenizer, windows=options.calibration_windows, encoding=options.encoding
