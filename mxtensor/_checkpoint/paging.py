@@ -36,14 +36,14 @@ class PagedModel:
         loaders = checked_loaders(source, self._names, [])
         devices = Placement.of(device, self._names, loaders, self._dtypes).devices
         self.device = torch.device(next(iter(devices.values()), "cpu"))
-        self._parameters = {weight.name: weight for weight in all_parameters(self.model) if len(weight.uses) == 1}
+        self._untied = {weight.name: weight for weight in all_parameters(self.model) if len(weight.uses) == 1}
         self.blocks = [self.model.get_submodule(name) for name in blocks]
         self._loaders: dict[nn.Module, list[Loader]] = {block: [] for block in self.blocks}
         self._held: set[nn.Module] = set()
         self._read_the_rest(loaders)
 
     def _read_the_rest(self, loaders: Iterable[Loader]) -> None:
-        parameters = list(self._parameters.values())
+        parameters = list(self._untied.values())
         homes = {weight.name: block for block in self._loaders for weight in weights_inside(block, parameters)}
         tensors: dict[str, Tensor] = {}
         absent: list[Tensor] = []
@@ -85,7 +85,7 @@ class PagedModel:
                 stack.callback(self._held.remove, block)
                 for loader in self._loaders[block]:
                     with torch.inference_mode(False):
-                        read = [(self._parameters[name], tensor) for name, tensor in self._read(loader).items()]
+                        read = [(self._untied[name], tensor) for name, tensor in self._read(loader).items()]
                     stack.enter_context(substituted(read))
             yield
 
