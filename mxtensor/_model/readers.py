@@ -2,9 +2,8 @@
 
 import dis
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -39,32 +38,37 @@ class Readers:
             if not has_forward(above) or type(above).forward is nn.Sequential.forward:
                 continue
             if above not in self._names:
-                self._names[above] = _names_in_forward(above)
+                self._names[above] = _names_in_forward((above, *type(above).__mro__))
             # Its own children, a module can reach without naming them.
             if self._names[above].issuperset([attribute] if is_nearest else [attribute, *named[-1:]]):
                 yield above, ".".join(path[depth:])
             is_nearest = False
 
 
-def _names_in_forward(module: nn.Module) -> set[str]:
-    """The words in its `forward`, and in the methods and functions that this leads to."""
+def names_weight_of(holder: type, child: str) -> bool:
+    """Whether a class's `forward` spells out `child.weight`. Unlike `Readers`, it errs towards no."""
+    return f"{child}.weight" in _names_in_forward(holder.__mro__)
+
+
+def _names_in_forward(owners: Sequence[object]) -> set[str]:
+    """The words in `forward`, and in the methods and functions that it leads to. `owners` hold the methods."""
     names: set[str] = set()
     seen = set()
-    pending = list(_members(module, "forward"))
+    pending = list(_members(owners, "forward"))
     while pending:
         function = _function_of(pending.pop())
         if function is None or function in seen:
             continue
         seen.add(function)
         words = _words(function.__code__)
-        pending += [member for word in words - names for member in _members(module, word)]
+        pending += [member for word in words - names for member in _members(owners, word)]
         pending += [function.__globals__.get(word) for word in words]
         names |= words
     return names
 
 
-def _members(module: nn.Module, name: str) -> list[Any]:
-    return [vars(owner)[name] for owner in (module, *type(module).__mro__) if name in vars(owner)]
+def _members(owners: Sequence[object], name: str) -> list[Any]:
+    return [vars(owner)[name] for owner in owners if name in vars(owner)]
 
 
 def _function_of(member: Any) -> FunctionType | None:
@@ -84,14 +88,12 @@ def _function_of(member: Any) -> FunctionType | None:
 
 @lru_cache(maxsize=4096)
 def _words(code: CodeType) -> frozenset[str]:
-    """Its names and strings, less those of which it asks only something like the dtype."""
-    values = (
-        instruction.argval for instruction in dis.get_instructions(code) if instruction.opcode not in dis.haslocal
-    )
+    """Its names and strings, alone and in dotted pairs, less those of which it asks only something like the dtype."""
+    values = [each.argval for each in dis.get_instructions(code) if each.opcode not in dis.haslocal]
     words = set()
-    for value, following in pairwise([*values, None]):
+    for previous, value, following in zip([None, *values], values, [*values[1:], None], strict=False):
         if isinstance(value, CodeType):
             words |= _words(value)
         elif isinstance(value, str) and not (isinstance(following, str) and following in METADATA):
-            words.add(value)
+            words |= {value, f"{previous}.{value}"} if isinstance(previous, str) else {value}
     return frozenset(words)

@@ -41,7 +41,7 @@ def _extension(parameter: _compat.FsdpParameter) -> Gather | None:
 def _packing(parameter: _compat.FsdpParameter) -> Recipe | None:
     """The weight's recipe, if its products see the same values in a rounded copy."""
     target = target_at(parameter.module, parameter.name)
-    if target is None or len(parameter.shard_shape) not in (2, 3) or 0 in parameter.shard_shape:
+    if target is None or len(parameter.shard_shape) not in (2, 3, 4) or 0 in parameter.shard_shape:
         return None
     recipe = target.recipe
     if recipe.quantization_aware or not recipe.gather_packed or {"output", "input_gradient"} & {*recipe.high_precision}:
@@ -55,8 +55,9 @@ def _packing(parameter: _compat.FsdpParameter) -> Recipe | None:
 def _keeps_squares(parameter: _compat.FsdpParameter, recipe: Recipe) -> bool:
     """Whether the products will cut the same squares, and find the same scales for them."""
     format = format_of(recipe)
-    if not isinstance(parameter.module, nn.Linear) and not has_interface(parameter.module):
-        return False  # It might multiply by a part of the weight.
+    dimensions = 2 if isinstance(parameter.module, nn.Linear) else 3 if has_interface(parameter.module) else None
+    if len(parameter.shard_shape) != dimensions:
+        return False  # It might multiply by a part of the weight, or by several of its matrices as one.
     if format.has_outer_scale and (parameter.is_distributed or recipe.scale_rule != format.default_rule):
         return False
     return len(parameter.shard_shape) == 3 or parameter.shard_shape[0] % format.block == 0
@@ -82,6 +83,7 @@ class Gather:
         recipe = _packing(self.parameter)
         if recipe is None or not _saves_bytes(recipe, shard):
             return (shard,), None
+        shard = shard.flatten(1, 2) if shard.dim() == 4 else shard  # Each expert's gate and up.
         packed = cast(shard, recipe, True, False, is_weight=True, maximum=self._maximum(shard, recipe))[0]
         return tuple(part.contiguous() for part in packed[:3] if part is not None), packed.format
 
@@ -101,6 +103,7 @@ class Gather:
         else:
             outer = parts[2] if format.has_outer_scale else None
             values = casts.unpack(Packed(parts[0], parts[1], outer, format, self.parameter.shard_shape[-1]), dtype)
+            values = values.view(-1, *self.parameter.shard_shape[1:])
         if self.whole is None:
             self.whole = values.clone() if format is None else values
             return self.whole, (self.whole,)

@@ -16,14 +16,15 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
 from mxtensor.training import Recipe, combine, convert, dispatch, grouped_mm, linear, local_experts
 from tests.support.numerics import assert_equal, relative_error, varied
-from tests.training.support import ends_of, leaf, step
+from tests.training.support import counted_products, ends_of, leaf, step
+from tests.training.test_reach import Pair, Spelled, runner
 
 CHECKS = {}
 
@@ -186,6 +187,62 @@ def fsdp_gathers_true_values_again_after_undo():
     packed_bytes, actual = sharded_steps(model, Recipe(), torch.bfloat16, mx.training.undo)
     assert packed_bytes[0] < packed_bytes[1] == dense_bytes[1]
     assert all(map(torch.equal, actual[5:], expected[5:]))
+
+
+class Stacked(nn.Module):
+    """It holds gate and up as one parameter, as torchtitan does."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(64, 64, bias=False)
+        self.up = Pair((2, 32, 64))
+        self.down = nn.Linear(64, 64, bias=False)
+        self.experts = nn.Parameter(torch.randn(2, 2, 32, 64) / 8)
+
+    def forward(self, x):
+        return F.grouped_mm(self.down(self.up(self.gate(x))), self.experts.flatten(1, 2).mT, offs=ends_of([20, 30]))
+
+
+@check(mxfp8=("mxfp8", 33 / 64), nvfp4=("nvfp4", (2 * (9 / 32 + 1 / 32) + 3) / 5))
+def fsdp_gathers_stacked_weights_for_the_same_results(format, share):
+    model = Stacked()
+    dense_bytes, expected = sharded_steps(model, Recipe(format, gather_packed=False), torch.bfloat16)
+    packed_bytes, actual = sharded_steps(model, Recipe(format), torch.bfloat16)
+    assert packed_bytes == pytest.approx([share * each for each in dense_bytes])
+    assert all(map(torch.equal, actual[::5], expected[::5]))
+
+
+def on_own_experts(x, w):
+    return F.grouped_mm(x, w.to_local().mT, offs=ends_of([20, 28]))
+
+
+def on_gathered_experts(x, w):
+    return F.grouped_mm(x, w.full_tensor().mT, offs=ends_of([20, 0, 8, 20]))
+
+
+def on_distributed_tokens(x, w):
+    return torch.bmm(DTensor.from_local(x.view(2, 24, 40), w.device_mesh, [Shard(0)]), w.mT).to_local()
+
+
+@check(
+    own=(on_own_experts, False),
+    own_compiled=(on_own_experts, True),
+    gathered=(on_gathered_experts, False),
+    batched=(on_distributed_tokens, False),
+)
+def experts_that_are_a_dtensor_are_reached(spelling, compiled):
+    module, x = Spelled(spelling, (4, 24, 40)), leaf(48, 40)
+    module.experts = nn.Parameter(distribute_tensor(module.experts.detach(), mesh(), [Shard(0)]))
+    plain = step(lambda x, _: module(x), [x, module.experts])
+    convert(module, strict=True)
+    run = runner(module, compiled)
+    actual = step(lambda x, _: run(x), [x, module.experts])
+    with counted_products() as counted:
+        step(lambda x, _: run(x), [x, module.experts])
+    assert len(counted) == 3
+    assert 0.01 < relative_error(actual[0], plain[0]) < 0.1
+    assert_near(actual[1], plain[1], 0.1)
+    assert_near(actual[2], plain[2].full_tensor(), 0.1)
 
 
 @check()

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
+from mxtensor._model.readers import names_weight_of
 from mxtensor.training import Recipe, convert, grouped_mm, linear, undo
 from tests.support.models import tiny_model
 from tests.support.numerics import assert_equal, relative_error, varied
@@ -135,9 +136,9 @@ def test_a_deep_copy_of_a_weight_is_a_weight_and_is_stored_plainly():
 
 
 class Pair(nn.Linear):
-    def __init__(self):
-        super().__init__(40, 48, bias=False)
-        self.weight = nn.Parameter(varied(2, 24, 40))
+    def __init__(self, shape=(2, 24, 40)):
+        super().__init__(shape[2], shape[0] * shape[1], bias=False)
+        self.weight = nn.Parameter(varied(*shape))
 
     def forward(self, x):
         return F.linear(x, self.weight.flatten(0, 1))
@@ -189,6 +190,17 @@ def test_a_module_that_multiplies_by_its_childrens_weights(recipe, products, com
     assert len(undo(model)) == 4
     assert_equal(model(x), plain)
     assert [set(vars(module)) - {"_is_torch_compile"} for module in model.modules()] == attributes
+
+
+def test_a_class_names_the_weights_that_it_spells_out():
+    class Block(nn.Module):
+        def forward(self, x):
+            return self.project(self.called(x.to(self.called.weight.dtype)))
+
+        def project(self, x):
+            return x @ self.read.weight.T
+
+    assert [names_weight_of(Block, child) for child in ("read", "called", "absent")] == [True, False, False]
 
 
 def test_only_the_modules_that_read_a_weight_are_intercepted():
