@@ -3,10 +3,11 @@
 
 VENV := .venv
 SERVERS := build/servers
+TITAN := build/torchtitan
 TORCH ?= torch
 BUILD_CORE = cmake -S . -B build/core >/dev/null && cmake --build build/core -j 4 && cmake --install build/core --prefix .
 
-.PHONY: demo test test-all test-servers lint docs benchmark gpu core
+.PHONY: demo test test-all test-servers test-torchtitan lint docs benchmark gpu core
 
 ifndef PYTHON
 PYTHON := $(VENV)/bin/python
@@ -28,6 +29,9 @@ test-all: $(ALL_SETUP) test
 
 test-servers: $(DEV_SETUP) core $(SERVERS)/ready
 	MXTENSOR_SERVERS=$(SERVERS) $(PYTHON) -m pytest -q -m "" tests/servers $(TESTS)
+
+test-torchtitan: core $(TITAN)/ready
+	$(TITAN)/bin/python -m pytest -q -m "" tests/training/test_torchtitan.py $(TESTS)
 
 lint: $(DEV_SETUP)
 	$(PYTHON) -m ruff check .
@@ -69,4 +73,11 @@ $(VENV)/all-ready: $(VENV)/dev-ready
 $(SERVERS)/ready: tests/servers/install.py | $(DEV_SETUP)
 	$(PYTHON) -m venv $(SERVERS)
 	$(SERVERS)/bin/python $<
+	touch $@
+
+# torchtitan needs a newer torch than the other tests may have, and does not say so.
+$(TITAN)/ready: pyproject.toml
+	python3 -m venv $(TITAN)
+	$(TITAN)/bin/python -m pip install -q uv
+	$(TITAN)/bin/python -m uv pip install -q -r pyproject.toml --extra torchtitan torch==2.15.0 gfloat hypothesis ml_dtypes pytest
 	touch $@

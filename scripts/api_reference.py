@@ -29,11 +29,13 @@ INTRODUCTION = """\
 # API reference
 
 Every public name, with `mx` for `mxtensor`. `make docs` writes this page from the docstrings, so edit those.
-`mxtensor COMMAND --help` describes the command line."""
+`mxtensor COMMAND --help` describes the command line, and [its own page](torchtitan.md)
+the converter for torchtitan."""
 
 
 def public_modules() -> list[ModuleType]:
-    integrations = [f"integrations.{module.name}" for module in iter_modules(mxtensor.integrations.__path__)]
+    names = [module.name for module in iter_modules(mxtensor.integrations.__path__)]
+    integrations = [f"integrations.{name}" for name in names if name != "torchtitan"]  # It needs another torch.
     return [mxtensor, *(import_module(f"mxtensor.{name}") for name in ("training", *integrations))]
 
 

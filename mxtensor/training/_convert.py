@@ -89,7 +89,7 @@ def convert(
     readers = Readers(model)
     obstacles = _obstacles(model, [weight for weight in weights if weight.name not in report.skipped], readers)
     if strict:
-        _refuse(obstacles)
+        refuse_obstacles(obstacles)
     start_from_packed(model, report, include, exclude)
     wanted = [
         weight for weight in weights if weight.name not in report.skipped and weight.name not in report.from_packed
@@ -208,7 +208,7 @@ def _obstacles(model: nn.Module, weights: Sequence[Weight], readers: Readers) ->
     return obstacles
 
 
-def _refuse(obstacles: dict[str, str]) -> None:
+def refuse_obstacles(obstacles: dict[str, str]) -> None:
     names = [name for name, obstacle in obstacles.items() if obstacle != LOOKED_UP]
     if names:
         others = f", nor those of {len(names) - 1} more weights" if len(names) > 1 else ""

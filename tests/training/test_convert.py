@@ -1,8 +1,10 @@
 """`mxtensor.training.convert` on torch's layers, on a user's own, and on transformers' models."""
 
 import copy
+import importlib
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -295,3 +297,11 @@ def test_transformers_experts_compile(kind):
     actual = model_step(experts, torch.compile(experts, fullgraph=True, backend="aot_eager"), *arguments)
     assert_steps_agree(actual, model_step(experts, experts, *arguments))
     assert relative_error(actual[0], plain[0]) > 0.01
+
+
+def test_the_converter_for_torchtitan_says_what_it_needs(monkeypatch):
+    for name in [name for name in sys.modules if "torchtitan" in name.split(".")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "torchtitan", None)
+    with pytest.raises(ImportError, match=r"torchtitan 0.4, on torch 2.15.*\[torchtitan\]"):
+        importlib.import_module("mxtensor.integrations.torchtitan")
