@@ -24,7 +24,8 @@ from mxtensor._checkpoint.needs import Estimate, Tokens
 from mxtensor._checkpoint.paging import PagedModel
 from mxtensor._checkpoint.source import Checkpoint
 from mxtensor._checkpoint.streaming import Quantization
-from mxtensor._formats import Format, takes_static_scale
+from mxtensor._formats import MXFP8, Format, takes_static_scale
+from mxtensor._model.places import NUMBER
 from mxtensor._model.weights import find_weights
 from mxtensor._quantization.calibration.block import Steps
 from mxtensor._quantization.calibration.budget import promote
@@ -72,6 +73,20 @@ def as_if_calibrated(entries: Mapping[str, Entry]) -> dict[str, Entry]:
         name: replace(entry, form=entry.form._replace(static_input=takes_static_scale(entry.form.activations)))
         for name, entry in entries.items()
     }
+
+
+def as_if_promoted(entries: Mapping[str, Entry], rounded: Collection[str]) -> dict[str, Entry]:
+    """A mix of formats such as a size budget gives, for the same purpose. Here the last block takes MXFP8."""
+    blocks = {name: int(number[0]) for name in rounded if (number := NUMBER.search(name))}
+    last = max(blocks.values(), default=None)
+
+    def promoted(entry: Entry) -> Entry:
+        if entry.form.format is None or entry.form.format.element.bits == 8:
+            return entry
+        activations = entry.form.activations and MXFP8
+        return replace(entry, form=entry.form._replace(format=MXFP8, activations=activations, static_input=False))
+
+    return {**entries, **{name: promoted(entries[name]) for name, block in blocks.items() if block == last}}
 
 
 @dataclass

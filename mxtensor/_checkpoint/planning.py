@@ -14,7 +14,16 @@ from mxtensor._checkpoint.schemes.base import OWN_LAYOUT, CacheScales, Layout
 from mxtensor._checkpoint.schemes.comfyui import KEPT_METADATA, ComfyUI
 from mxtensor._checkpoint.schemes.groups import OWN_FORMATS
 from mxtensor._checkpoint.schemes.native import FIRST_VERSION, FP8_VERSION, Native
-from mxtensor._checkpoint.servers import MARK, Export, Server, Verdict, listed_modules, review, transformers_notes
+from mxtensor._checkpoint.servers import (
+    MARK,
+    Export,
+    Server,
+    Verdict,
+    listed_modules,
+    review,
+    transformers_notes,
+    with_routing,
+)
 from mxtensor._model.connection import connect
 from mxtensor._model.naming import ModelMap
 
@@ -92,7 +101,7 @@ def plan_output(
     _plan_shards(
         output, math.inf if isinstance(layout, ComfyUI) else limit, names.host.weights_stem
     )  # It reads one file.
-    config = dict(config)
+    config = with_routing(config) if layout.splits_experts else dict(config)
     if modules.packed:
         settings = config["quantization_config"] = layout.describe(modules)
         if not isinstance(layout, Native):

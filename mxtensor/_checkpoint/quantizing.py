@@ -4,13 +4,14 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import mxtensor
 from mxtensor._checkpoint import kv_cache as caches
-from mxtensor._checkpoint.calibrating import Calibrating, Calibration, as_if_calibrated, from_text
+from mxtensor._checkpoint.calibrating import Calibrating, Calibration, as_if_calibrated, as_if_promoted, from_text
 from mxtensor._checkpoint.card import Original, model_card
 from mxtensor._checkpoint.consolidated import as_consolidated, as_transformers, unservable_weights
 from mxtensor._checkpoint.drafts import pass_through, set_aside, take_in_draft_files
@@ -31,7 +32,7 @@ from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_outpu
 from mxtensor._checkpoint.report import CheckpointReport
 from mxtensor._checkpoint.schemes.base import Layout
 from mxtensor._checkpoint.schemes.native import Native
-from mxtensor._checkpoint.servers import layouts_for, own_layout_notes, server_named
+from mxtensor._checkpoint.servers import check_shared_scales, family_layout, layouts_for, own_layout_notes, server_named
 from mxtensor._checkpoint.settling import settled
 from mxtensor._checkpoint.source import Checkpoint, open_checkpoint
 from mxtensor._checkpoint.streaming import Quantization
@@ -109,7 +110,10 @@ def quantize_checkpoint(
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
     original = Original.read(carried.card, carried.hub_id)
-    work = _plan(checkpoint, request, layouts[-1], is_for_servers=not isinstance(layouts[0], Native))
+    is_free = to is None and (format is not None or reader is not None) and bits_per_weight is None and not with_cache
+    own = _family_layout(checkpoint, request) if is_free else []
+    work = _plan(checkpoint, request, (own or layouts)[-1], is_for_servers=not isinstance(layouts[0], Native))
+    layouts = own + layouts
     if calibration is not None:
         work.forget_input_scales()
     caches.prepare(checkpoint, work, with_cache)
@@ -126,6 +130,10 @@ def quantize_checkpoint(
 
     planned = work.entries if calibration is None or only_cache else as_if_calibrated(work.entries)
     output = in_first_fitting(layouts, partial(laid_out, planned))
+    if reader is not None and bits_per_weight is not None:
+        in_first_fitting(layouts, partial(laid_out, as_if_promoted(planned, work.jobs)))
+    elif not work.changes_values:
+        check_shared_scales(output.entries, reader)
     replacement = folder.replacement([*carried.copies, *output.file_names()], carried.copies)
     with ExitStack() as stack:
         stage = None
@@ -157,6 +165,17 @@ def _open(source: Location, format: Formats | None) -> Checkpoint:
     checkpoint = open_checkpoint(source, keep_fp8=format is None)
     is_mixed = format is not None and checkpoint.is_packed
     return open_checkpoint(checkpoint.path, keep_fp8=True) if is_mixed else checkpoint
+
+
+def _family_layout(checkpoint: Checkpoint, request: Request) -> list[Layout]:
+    """It may leave layers dense that the usual one packs, but none that the request names."""
+    names_layers = request.include is not None or request.head is not None or isinstance(request.format, Mapping)
+
+    def entries_for(layout: Layout) -> Mapping[str, Entry]:
+        work = _plan(replace(checkpoint, notes=[]), request, Native() if names_layers else layout, True)
+        return join_experts(work.entries, work.names, [])
+
+    return [] if checkpoint.cache else family_layout(checkpoint.config, entries_for)
 
 
 def _plan(checkpoint: Checkpoint, request: Request, layout: Layout, is_for_servers: bool) -> Quantization:

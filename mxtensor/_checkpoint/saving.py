@@ -11,7 +11,7 @@ from mxtensor._checkpoint.files.folders import CONFIG, Location
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.planning import DEFAULT_SHARD_SIZE, Output, plan_output
 from mxtensor._checkpoint.schemes.base import Layout
-from mxtensor._checkpoint.servers import layouts_for, server_named
+from mxtensor._checkpoint.servers import check_shared_scales, family_layout, layouts_for, server_named
 from mxtensor._checkpoint.source import summarized
 from mxtensor._checkpoint.writing import Run, check_loadable, in_first_fitting, write_output
 from mxtensor._model.naming import ModelMap
@@ -35,8 +35,9 @@ def save(
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
         to: The layout: "compressed-tensors", "modelopt", "gpt-oss", "comfyui", or "mxtensor", which holds any packed
             tensor. By default "compressed-tensors", or with a warning "mxtensor" if that cannot hold the model.
-        server: The program that is to serve the folder: "vllm" or "sglang". It picks the layout, what it cannot load
-            is refused, and a warning says where it will compute differently.
+            For gpt-oss with only its experts packed, in MXFP4, the default is "gpt-oss".
+        server: The program that is to serve the folder: "vllm", "sglang" or "llama.cpp". It picks the layout, what it
+            cannot load is refused, and a warning says where it will compute differently.
         shard_size: The size at which a new file is started, in bytes or as text such as "2GB".
         overwrite: Replace the weights and configuration in the folder, and keep its tokenizer and other files.
     """
@@ -52,9 +53,13 @@ def save(
     documents = names.host.documents()
     config = documents.pop(CONFIG, {})
     entries = _entries(names)
+    cache = kv_cache.held(names, entries)
+    if to is None and cache is None:
+        layouts = family_layout(config, lambda layout: entries) + layouts
 
     def write(layout: Layout) -> Output:
-        output = plan_output(entries, names, layout, config, shard_size, reader, kv_cache.held(names, entries))
+        output = plan_output(entries, names, layout, config, shard_size, reader, cache)
+        check_shared_scales(output.entries, reader)
         output.documents |= documents
         check_loadable(output, names, target)
         write_output(output, target, Run())

@@ -28,6 +28,8 @@ TOWER = re.compile(
 PROJECTOR = re.compile(
     r"projector|connector|resampler|aligner|merger|^mlp1$|^mm_|modal|(^|_)(vision|visual|image|video|audio|vit)(_|$)"
 )
+FLATTENED_TOWER = re.compile(r"^(model\.)?vision_tower\.(?!vision_model\.)")
+FLATTENED_TOWER_CLASSES = {"CLIPVisionModel", "SiglipVisionModel"}
 
 # Experts.
 EXPERTS = re.compile("expert|grouped|moe( |$)", re.IGNORECASE)  # In a stack's module's name, class, or own name.
@@ -52,13 +54,14 @@ GPT_OSS_DENSE = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model
 OBSOLETE = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$", r"\.(k|v|q|prob)_scale$", r"\.attn\.(masked_)?bias$")
 
 # The layers that servers run as one product.
-# From vLLM's `packed_modules_mapping` tables and weight loaders, in the names of both checkpoints and transformers.
+# From vLLM's and SGLang's `packed_modules_mapping` tables and loaders, in the names of checkpoints and transformers.
 # Each line lists the ends of layers' names. A model has only some of a line; to share a scale needlessly costs little.
 FUSED_LAYERS = tuple(
     line.split()
     for line in (
         # Attention, with the gates and indexers that read the same input.
         "q_proj k_proj v_proj b_proj f_a_proj forget_gate.f_a_proj g_proj g_a_proj r_proj o_gate_proj output_gate_proj",
+        "q_proj a_proj f_proj",
         "q_proj index_q_proj index_k_proj indexer.q_proj indexer.k_proj",
         "self_attn.q_proj self_attn.gate_proj",
         "q_proj.linear k_proj.linear v_proj.linear relative_position_bias.linear",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
-from mxtensor._model.families import EXPERT_LAYERS
+from mxtensor._model.families import EXPERT_LAYERS, FLATTENED_TOWER, FLATTENED_TOWER_CLASSES
 from mxtensor._model.hosts import host_of
 from mxtensor._model.places import ONE_EXPERT, Place, Slab
 from mxtensor._model.weights import Role, Weight, find_weights
@@ -67,6 +67,19 @@ class ModelMap:
         return block, next(native, usual)
 
     def served_name(self, name: str) -> str:
+        """The name that servers know a stored tensor by, where checkpoints have more than one for it."""
+        return self._served_expert(self._served_tower(name))
+
+    def _served_tower(self, name: str) -> str:
+        """transformers 5 took the `vision_model` out of CLIP's and SigLIP's towers, and still reads it."""
+        place = self.place(name)
+        own = place and FLATTENED_TOWER.match(place.name)
+        if not own or type(self.model.get_submodule(own[0].rstrip("."))).__name__ not in FLATTENED_TOWER_CLASSES:
+            return name
+        older = FLATTENED_TOWER.sub(r"\g<0>vision_model.", name)
+        return older if self.host.place(older) == place else name
+
+    def _served_expert(self, name: str) -> str:
         """Release 0.1.0 gave Granite's experts the names of Mixtral's, under which servers skip them."""
         one = ONE_EXPERT.fullmatch(name)
         place = self.place(name)

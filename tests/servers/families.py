@@ -26,8 +26,6 @@ ROUTED_EXPERTS = {
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 128,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sigmoid",
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,

@@ -1,6 +1,7 @@
 """vLLM, in a process and an environment of its own, and its comparison with `mx.load`."""
 
 import json
+import statistics
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tests.support.numerics import is_packed
 
 ROOT = Path(__file__).parents[2]
 TOKENS = list(range(5, 37))
-# Of float32 arithmetic in another order. Rounding the weights to 8 bits moves the logits thirty times as far.
+# Of float32 arithmetic in another order. Rounding the weights to 8 bits moves the logits over ten times as far.
 EXACT = 1e-3
 
 
@@ -25,6 +26,7 @@ class Served(NamedTuple):
     logits: torch.Tensor | None = None
     packed_values: int = 0
     packed_squares: float = 0.0
+    dense_squares: float = 0.0  # Of a model in which nothing is packed.
     cache_scales: list[list[float]] | None = None
 
 
@@ -39,8 +41,8 @@ class Vllm:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return subprocess.Popen([python, "-m", "tests.servers.worker"], cwd=ROOT, **pipes)
 
-    def serve(self, folder, tokens=TOKENS):
-        request = {"folder": str(folder), "tokens": tokens, "logits_file": str(self.logits_file)}
+    def serve(self, folder, tokens=TOKENS, drafter=False):
+        request = {"folder": str(folder), "tokens": tokens, "logits_file": str(self.logits_file), "drafter": drafter}
         print(json.dumps(request), file=self.requests, flush=True)
         line = self.answers.readline()
         assert line, "vLLM's process has ended"
@@ -75,3 +77,16 @@ def assert_served_alike(vllm, folder, tokens=TOKENS):
     error = float(errors(served.logits, logits_of(model, tokens)).max())
     assert error < EXACT
     return error
+
+
+def assert_rounded_alike(vllm, folder):
+    """For quantized activations. One that falls on the other side of a tie changes the rest of its prompt."""
+    model = mx.load(folder, dtype=torch.float32)
+    worst = []
+    for start in (5, 55, 105):
+        tokens = list(range(start, start + 6))
+        served = vllm.serve(folder, tokens)
+        assert_same_weights(served, model)
+        assert served.failure is None
+        worst.append(float(errors(served.logits, logits_of(model, tokens)).max()))
+    assert statistics.median(worst) < EXACT

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -56,9 +56,10 @@ class Modules(NamedTuple):
 
     packed: dict[Recipe, list[str]]
     unusual: list[str]  # The packed ones that are not linear layers or experts.
-    dense: list[str]  # A name that ends in ".*" stands for all of a block's experts.
+    dense: list[str]  # A name that ends in ".*" stands for all that is in a module.
     static: Collection[str] = ()  # The packed ones whose activations have a calibrated scale.
     cache: CacheScales | None = None
+    heads: Sequence[str] = ()  # The packed output heads, which servers do not build as linear layers.
 
     def groups(self) -> dict[str, tuple[Scheme, list[str]]]:
         """The packed layers, as `config_groups` divides and names them."""

@@ -74,7 +74,7 @@ class CompressedTensors(LinearLayout):
         schemes = modules.groups()
         groups = {
             group: {
-                "targets": names if len(schemes) > 1 else ["Linear", *modules.unusual],
+                "targets": _targets(names, modules, is_alone=len(schemes) == 1),
                 "format": _compressor(scheme),
                 "weights": _weight_arguments(scheme.format),
                 "input_activations": _input_arguments(scheme),
@@ -92,6 +92,13 @@ class CompressedTensors(LinearLayout):
             "kv_cache_scheme": None if modules.cache is None else _cache_arguments(modules.cache),
             **own_formats({group: scheme[:2] for group, (scheme, _) in schemes.items()}),
         }
+
+
+def _targets(names: list[str], modules: Modules, is_alone: bool) -> list[str]:
+    """A server's head is no `Linear`, and may lie inside a language model of the server's own making."""
+    heads = [head for head in modules.heads if head in names]
+    inside = dict.fromkeys(rf"re:.*\.{re.escape(head.rpartition('.')[2])}$" for head in heads)
+    return [*(["Linear", *modules.unusual, *heads] if is_alone else names), *inside]
 
 
 def _compressor(scheme: Scheme) -> str:

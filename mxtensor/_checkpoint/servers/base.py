@@ -27,6 +27,8 @@ class Server(NamedTuple):
     faults: Callable[[Export], Iterable[str]]  # What it would refuse or misread, each with a remedy.
     differences: Callable[[Export], Iterable[str]]  # Where it will load the export, but compute otherwise than we do.
     commands: Callable[[Export, str], list[list[str]]]  # The arguments of each command that it takes to serve a folder.
+    caveats: Callable[[Export], Iterable[str]] = lambda export: ()  # Differences on some GPUs, told only if asked for.
+    fuses: bool = False  # Whether it keeps one global scale for each set of fused layers.
 
 
 class Verdict(NamedTuple):

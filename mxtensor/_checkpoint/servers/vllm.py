@@ -1,34 +1,48 @@
-"""What vLLM 0.35 needs of an export."""
+"""What vLLM 0.35 needs of an export. `make test-servers` holds this to its loader and its source."""
 
 from collections.abc import Iterator
 
-from mxtensor._checkpoint.servers import vllm_fp8
+from mxtensor._checkpoint.servers import layers, routing, vllm_fp8
 from mxtensor._checkpoint.servers.base import Export, Server
 from mxtensor._formats import MXFP4, MXFP8, NVFP4
-from mxtensor._model.fused import fused_sets
+
+BUILDS = layers.Builds(
+    "vLLM",
+    dense_heads="Bloom DeepseekV4 FalconH1 GptOss Mamba2 OPT Qwen3Next Zamba2".split(),
+    dense_layers={"Bloom": "query_key_value", "CohereAsr": r"encoder\..*\.feed_forward", "Zaya": "experts"},
+    packed_towers="Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe".split(),
+)
 
 
 def _faults(export: Export) -> Iterator[str]:
-    recipes = {name: entry.form.recipe for name, entry in export.entries.items() if len(entry.form.shape) == 2}
-    for members in fused_sets(recipes):
-        if len({recipes[name] for name in members}) > 1:
-            layers = " and ".join(members)
-            yield f"servers that run {layers} as one layer will refuse them, since they are not packed alike"
-    for (format, activations), layers in export.modules.packed.items():
+    yield from layers.faults(export, BUILDS)
+    for (format, activations), names in export.modules.packed.items():
         if format == NVFP4 and activations not in (None, NVFP4):
-            yield f"vLLM refuses nvfp4 weights with {activations} activations, as in {layers[0]}; use nvfp4 or none"
+            yield f"vLLM refuses nvfp4 weights with {activations} activations, as in {names[0]}; use nvfp4 or none"
     yield from vllm_fp8.faults(export)
 
 
 def _differences(export: Export) -> Iterator[str]:
     yield from vllm_fp8.differences(export)
+    yield from layers.differences(export, BUILDS.label)
+    yield from routing.differences(export.config, BUILDS.label)
     for format, activations in export.modules.packed:
         if format in (MXFP4, MXFP8) and activations is None and export.layout.name == "compressed-tensors":
             yield f"vLLM has no weight-only {format}: where the GPU can, it quantizes these layers' activations too"
+        elif format in (MXFP4, MXFP8) and activations in (MXFP4, MXFP8, NVFP4) and activations != format:
+            yield f"vLLM gives {format} weights {format} activations where the GPU can, and never {activations}"
+
+
+def _caveats(export: Export) -> Iterator[str]:
+    for format, activations in export.modules.packed:
+        if format in (MXFP4, NVFP4) and activations == format:
+            yield f"on a GPU without FP4 products, vLLM leaves the activations of {format} layers dense"
 
 
 def _commands(export: Export, folder: str) -> list[list[str]]:
     return [["vllm", "serve", folder, *vllm_fp8.arguments(export)]]
 
 
-VLLM = Server("vllm", ("compressed-tensors", "modelopt", "gpt-oss"), _faults, _differences, _commands)
+VLLM = Server(
+    "vllm", ("compressed-tensors", "modelopt", "gpt-oss"), _faults, _differences, _commands, _caveats, fuses=True
+)

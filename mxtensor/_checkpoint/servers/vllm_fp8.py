@@ -37,6 +37,8 @@ def _with_a_layer(form: Form, is_modelopt: bool) -> str | None:
         return "fp8_block weights with a calibrated input scale; use fp8_block activations"
     if form.format == FP8_BLOCK and is_modelopt and form.length % TILE:
         return f"ModelOpt's fp8_block layers whose inputs are no multiple of {TILE}; use fp8"
+    if form.format == FP8_BLOCK and not is_modelopt and form.activations is None:
+        return "fp8_block weights with dense activations; give --activations fp8_block"
     return None
 
 

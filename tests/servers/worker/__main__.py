@@ -24,16 +24,18 @@ def failure(error):
     return f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"
 
 
-def answer(folder, tokens, logits_file):
+def answer(folder, tokens, logits_file, drafter):
     import torch
 
     from tests.servers.worker import running
 
     try:
-        config, model = running.load(folder)
+        config, model = running.load(folder, drafter)
     except Exception as error:
         return {"refusal": failure(error)}
     facts = running.facts(model)
+    if drafter:
+        return facts | {"failure": "a drafter is only loaded"}
     try:
         torch.save(running.logits(config, model, tokens), logits_file)
     except Exception as error:

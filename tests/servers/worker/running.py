@@ -1,12 +1,13 @@
 """Loads a folder as vLLM's workers do, and runs it."""
 
+import gc
 import importlib
 import sys
 import tempfile
 
 import torch
 from vllm import distributed
-from vllm.config import set_current_vllm_config
+from vllm.config import SpeculativeConfig, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import rotary_embedding
@@ -61,9 +62,11 @@ def install():
     # Memory that no stored tensor fills then holds NaN.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.set_grad_enabled(False)
+    gc.freeze()  # Or the collections of each load spend seconds on what was imported.
 
 
-def load(folder):
+def load(folder, drafter=False):
+    """With `drafter`, the model is that of the folder's layers of multi-token prediction."""
     config = EngineArgs(
         model=folder,
         dtype="float32",
@@ -75,23 +78,32 @@ def load(folder):
         compilation_config={"custom_ops": ["none"]},
         model_loader_extra_config={"enable_weights_track": True},
     ).create_engine_config()
+    if drafter:  # The engine's arguments would ask for a runner that drafts, and only the loader is needed.
+        target = {"target_model_config": config.model_config, "target_parallel_config": config.parallel_config}
+        config.speculative_config = SpeculativeConfig(method="mtp", num_speculative_tokens=1, **target)
     rotary_embedding._ROPE_DICT.clear()
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as meeting:
         distributed.destroy_model_parallel()
         distributed.destroy_distributed_environment()
         distributed.init_distributed_environment(1, 0, f"file://{meeting}/store", 0, "gloo")
         distributed.ensure_model_parallel_initialized(1, 1)
-        return config, get_model(vllm_config=config)
+        model_config = config.speculative_config.draft_model_config if drafter else None
+        return config, get_model(vllm_config=config, model_config=model_config)
 
 
 def facts(model):
     """What was loaded, for the parts that logits do not reach."""
-    decoded = [weight for module in model.modules() for weight in vars(module).get("decoded", ())]
+    decoded = [
+        weight[: getattr(module, "org_vocab_size", None)]  # A head is padded.
+        for module in model.modules()
+        for weight in vars(module).get("decoded", ())
+    ]
     layers = [module for module in model.modules() if isinstance(module, (Attention, MLAAttention))]
     caches = [layer for layer in layers if layer.kv_cache_dtype.startswith("fp8")]
     return {
         "packed_values": sum(weight.numel() for weight in decoded),
         "packed_squares": sum(float(weight.square().sum(dtype=torch.float64)) for weight in decoded),
+        "dense_squares": sum(float(each.double().square().sum()) for each in model.parameters() if not decoded),
         "cache_scales": [[float(layer._k_scale), float(layer._v_scale)] for layer in caches],
     }
 
