@@ -110,7 +110,7 @@ def quantize_checkpoint(
     folder.check_apart_from([*checkpoint.watch.stamps, *carried.copies.values()])
     folder.check_free()
     original = Original.read(carried.card, carried.hub_id)
-    is_free = to is None and (format is not None or reader is not None) and bits_per_weight is None and not with_cache
+    is_free = to is None and (reader is not None or not checkpoint.is_packed) and not (bits_per_weight or with_cache)
     own = _family_layout(checkpoint, request) if is_free else []
     work = _plan(checkpoint, request, (own or layouts)[-1], is_for_servers=not isinstance(layouts[0], Native))
     layouts = own + layouts

@@ -124,7 +124,7 @@ def test_they_can_be_added_to_a_packed_source(source, calibrated, tmp_path, out)
 
 def test_gpt2s_lie_in_the_child_that_vllm_has(source, tmp_path, out):
     report = mx.quantize_checkpoint(
-        source("gpt2"), tmp_path / "in", "fp8", method="rtn", calibration=[TOKENS], kv_cache="fp8"
+        source("gpt2"), tmp_path / "in", "nvfp4", method="rtn", calibration=[TOKENS], kv_cache="fp8"
     )
     assert report.command.endswith("--kv-cache-dtype fp8")
     mx.save(mx.load(tmp_path / "in"), out, "modelopt")
