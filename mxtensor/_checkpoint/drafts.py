@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
-from mxtensor._checkpoint.entries import Entry, Form
+from mxtensor._checkpoint.entries import Entry
 from mxtensor._checkpoint.files.containers import read_weights
 from mxtensor._checkpoint.files.watch import Watch
+from mxtensor._checkpoint.schemes.raw import decoded
 from mxtensor._checkpoint.source import Checkpoint, assemble, read_config
 from mxtensor._checkpoint.streaming import Quantization
 from mxtensor._model.drafts import find_drafts, named_as_drafts
@@ -77,15 +76,6 @@ def pass_through(drafts: Mapping[str, Entry], work: Quantization) -> None:
     stays_packed = len(schemes) == 1 or work.request.format is None
     work.sources = {**work.sources, **drafts}
     for name, entry in drafts.items():
-        work.entries[name] = entry = entry if stays_packed else _decoded(entry)
+        work.entries[name] = entry = entry if stays_packed else decoded(entry)
         if entry.form.format is None and len(entry.form.shape) >= 2:
             work.skipped[name] = REASON
-
-
-def _decoded(entry: Entry) -> Entry:
-    def read() -> Tensor:
-        return entry.read().dequantize().contiguous()
-
-    if entry.form.format is None:
-        return entry
-    return replace(entry, form=Form(entry.form.shape, entry.form.dtype), read=read, read_pieces=None)

@@ -18,6 +18,7 @@ from mxtensor._tensor.base import Parts, Spec
 from mxtensor._tensor.pointers import has_values
 
 PIECE_VALUES = 1 << 22  # Weights are quantized and decoded in pieces of about this size.
+PieceReader = Callable[[Sequence[slice]], Iterator[Tensor]]
 
 
 class Form(NamedTuple):
@@ -110,7 +111,7 @@ class Entry:
     form: Form
     read: Callable[[], Tensor]
     stored: tuple[str, ...] = ()  # The names in the files that it is made from.
-    read_pieces: Callable[[Sequence[slice]], Iterator[Tensor]] | None = None  # If it need not be read whole.
+    read_pieces: PieceReader | None = None  # If it need not be read whole.
     decoded: Entry | None = None  # For another tool's FP8 weight that was kept packed: the same one, dense.
 
     @staticmethod
@@ -120,6 +121,18 @@ class Entry:
     @staticmethod
     def of_scales(values: Sequence[float], shape: tuple[int, ...]) -> Entry:
         return Entry.of(torch.tensor(values, dtype=torch.float32, device="cpu").reshape(shape))
+
+    @staticmethod
+    def of_pieces(form: Form, read_pieces: PieceReader, stored: tuple[str, ...]) -> Entry:
+        """A dense tensor that is decoded a piece at a time, even when it is wanted whole."""
+
+        def read() -> Tensor:
+            dense = form.blank()
+            for run, piece in zip(form.pieces(), read_pieces(form.pieces()), strict=True):
+                dense[run] = piece
+            return dense
+
+        return Entry(form, read, stored, read_pieces)
 
     def pieces(self, runs: Sequence[slice]) -> Iterator[Tensor]:
         """Runs of the first dimension. Each is valid only until the next is taken."""

@@ -133,14 +133,7 @@ def _entry(stored: Stored, name: str, codes: Entry, scales: Entry) -> Entry:
             own = scale[tile_of_row[rows]] if len(shape) == 2 else scale[rows][..., tile_of_row, :]
             yield piece.float().mul_(own.repeat_interleave(width, -1)[..., : shape[-1]])
 
-    def read() -> Tensor:
-        dense = form.blank()
-        for rows, piece in zip(form.pieces(), read_pieces(form.pieces()), strict=True):
-            dense[rows] = piece
-        return dense
-
-    form = Form(shape, stored.dtype)
-    return Entry(form, read, codes.stored + scales.stored, read_pieces)
+    return Entry.of_pieces(Form(shape, stored.dtype), read_pieces, codes.stored + scales.stored)
 
 
 def _format(stored: Stored, name: str, codes: Form, scales: Form) -> Format | None:

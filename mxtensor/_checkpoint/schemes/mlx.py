@@ -129,10 +129,4 @@ def _affine_entry(stored: Stored, module: str, scheme: Mapping[str, Any], words:
             codes = unpack_codes(data.view(torch.uint8), bits).unflatten(-1, (groups, size))
             yield torch.addcmul(offset.float()[..., None], codes.float(), scale.float()[..., None]).flatten(-2)
 
-    def read() -> Tensor:
-        dense = form.blank()
-        for run, piece in zip(form.pieces(), read_pieces(form.pieces()), strict=True):
-            dense[run] = piece
-        return dense
-
-    return Entry(form, read, words.stored + scales.stored + offsets.stored, read_pieces)
+    return Entry.of_pieces(form, read_pieces, words.stored + scales.stored + offsets.stored)

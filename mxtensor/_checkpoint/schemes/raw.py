@@ -9,7 +9,6 @@ from torch import Tensor
 from mxtensor._checkpoint.entries import Entry, Form
 from mxtensor._checkpoint.schemes.base import Stored
 from mxtensor._checkpoint.schemes.fp8 import FP8_DTYPES
-from mxtensor._tensor import BlockScaledTensor
 
 # What ComfyUI's older files, Mistral and DeepSeek-V4 call the scales of an FP8 layer.
 FP8_SCALE_NAMES = {
@@ -33,10 +32,9 @@ def viewed(entry: Entry, dtype: torch.dtype) -> Entry:
 
 
 def decoded(entry: Entry) -> Entry:
-    def decode(tensor: Tensor) -> Tensor:
-        return tensor.dequantize() if isinstance(tensor, BlockScaledTensor) else tensor
-
-    return changed(entry, Form(entry.form.shape, entry.form.dtype), decode)
+    if entry.form.format is None:
+        return entry
+    return changed(entry, Form(entry.form.shape, entry.form.dtype), lambda q: q.dequantize().contiguous())
 
 
 def constant(value: float) -> Entry:
