@@ -158,6 +158,14 @@ def unused_tensors(source: Checkpoint, names: ModelMap) -> list[str]:
     return _unexcused([name for name in source.entries if names.place(name) is None], excused)
 
 
+def unknown_scales(source: Checkpoint, names: ModelMap) -> list[str]:
+    """Those that lie beside one of the model's quantized weights, though neither its scheme nor the model has them."""
+    quantized = {name for name, entry in source.entries.items() if entry.form.format or len(entry.stored) > 1}
+    layers = {name.rpartition(".")[0] for name in quantized if names.weight(name)}
+    unused = [name.rpartition(".") for name in unused_tensors(source, names)]
+    return [f"{layer}.{leaf}" for layer, _, leaf in unused if layer in layers and "scale" in leaf]
+
+
 def check_whole(source: Checkpoint, names: ModelMap) -> None:
     """Raises unless the weights fill the configuration's model, and it leaves out none of their layers or biases.
 

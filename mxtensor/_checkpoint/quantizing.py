@@ -23,8 +23,10 @@ from mxtensor._checkpoint.files.markdown import CARD
 from mxtensor._checkpoint.files.target import Target
 from mxtensor._checkpoint.fitting import (
     check_whole,
+    listed,
     missing_layers,
     source_entries,
+    unknown_scales,
     with_dense_tables,
     without_dynamic_nvfp4,
 )
@@ -200,6 +202,8 @@ def _check_source(checkpoint: Checkpoint, names: ModelMap) -> None:
     model: Any = names.model
     if names.host.library:
         check_whole(checkpoint, names)
+        if scales := unknown_scales(checkpoint, names):
+            checkpoint.notes.append(f"not applied, as the source's settings give them no meaning: {listed(scales)}")
         if names.host.library == "transformers" and model.can_generate():
             checkpoint.generation_config()
     elif (note := missing_layers(checkpoint)) is not None:

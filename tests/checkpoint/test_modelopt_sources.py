@@ -152,3 +152,12 @@ def test_a_scale_for_input_channels_is_refused(leaf, source, out):
     edit_tensors(out, lambda tensors: tensors.update({f"model.layers.0.mlp.up_proj.{leaf}": torch.ones(64)}))
     with pytest.raises(ValueError, match="pre_quant_scale"):
         mx.load(out)
+
+
+def test_a_scale_that_nothing_explains_is_named(source, tmp_path, out):
+    name = "model.layers.0.mlp.up_proj.smooth_scale"
+    mx.quantize_checkpoint(source("llama"), tmp_path / "in", "nvfp4", "modelopt")
+    edit_tensors(tmp_path / "in", lambda tensors: tensors.update({name: torch.ones(64)}))
+    assert any(name in note for note in mx.quantize_checkpoint(tmp_path / "in", out).notes)
+    with pytest.warns(UserWarning, match=name):
+        mx.load(out)
