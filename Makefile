@@ -4,6 +4,7 @@
 VENV := .venv
 SERVERS := build/servers
 TITAN := build/torchtitan
+LLAMA_CPP := build/llama.cpp
 TORCH ?= torch
 BUILD_CORE = cmake -S . -B build/core >/dev/null && cmake --build build/core -j 4 && cmake --install build/core --prefix .
 
@@ -27,8 +28,8 @@ test: $(DEV_SETUP) core
 test-all: TESTS += -m ""
 test-all: $(ALL_SETUP) test
 
-test-servers: $(DEV_SETUP) core $(SERVERS)/ready
-	MXTENSOR_SERVERS=$(SERVERS) $(PYTHON) -m pytest -q -m "" tests/servers $(TESTS)
+test-servers: $(DEV_SETUP) core $(SERVERS)/ready $(LLAMA_CPP)/runner
+	MXTENSOR_SERVERS=$(SERVERS) MXTENSOR_LLAMA_CPP=$(LLAMA_CPP) $(PYTHON) -m pytest -q -m "" tests/servers $(TESTS)
 
 test-torchtitan: core $(TITAN)/ready
 	$(TITAN)/bin/python -m pytest -q -m "" tests/training/test_torchtitan.py $(TESTS)
@@ -81,3 +82,6 @@ $(TITAN)/ready: pyproject.toml
 	$(TITAN)/bin/python -m pip install -q uv
 	$(TITAN)/bin/python -m uv pip install -q -r pyproject.toml --extra torchtitan torch==2.15.0 gfloat hypothesis ml_dtypes pytest
 	touch $@
+
+$(LLAMA_CPP)/runner: tests/servers/llama_cpp/install.py tests/servers/llama_cpp/runner.cpp | $(DEV_SETUP)
+	$(PYTHON) $< $(LLAMA_CPP)

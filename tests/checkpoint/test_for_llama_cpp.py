@@ -35,6 +35,7 @@ def test_the_report_ends_with_the_commands(tmp_path, capsys):
         ("llama", {}, {"format": "mxfp4", "to": "compressed-tensors"}, "only in nvfp4"),
         ("llama", {}, {"format": "fp8"}, "only in nvfp4"),
         ("llama", {}, {"format": "mxfp8"}, "only in nvfp4"),
+        ("llama", {"intermediate_size": 192}, {"format": {"*.mlp": "fp8_block", "*": "nvfp4"}}, "inside a tile"),
         ("llama", {}, {"to": "mxtensor"}, "does not read the mxtensor layout"),
         ("llama", {"tie_word_embeddings": True}, {"head": "nvfp4"}, "no packed embeddings"),
         ("helium", {"head_dim": 32, "num_attention_heads": 2}, {}, "HeliumForCausalLM is not among"),

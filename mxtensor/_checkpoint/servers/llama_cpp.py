@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mxtensor._checkpoint.entries import Form
 from mxtensor._checkpoint.servers.base import Export, Server
-from mxtensor._formats import FP8_FORMATS, NVFP4, Format
+from mxtensor._formats import FP8_BLOCK, FP8_FORMATS, NVFP4, Format
 from mxtensor._model.drafts import find_drafts
 from mxtensor._model.weights import Role
 
@@ -85,6 +85,7 @@ def _faults(export: Export) -> Iterator[str]:
         return
     yield from _format_faults(export, name)
     if export.layout.name != "gpt-oss":
+        yield from _tile_faults(export)
         yield from _layer_faults(export, ARCHITECTURES[name])
     if (key := ARCHITECTURES[name].needs) and key not in _text_settings(export):
         yield f'it cannot route to the experts without {key}; add "{key}": "sigmoid" to the source\'s config.json'
@@ -101,6 +102,18 @@ def _format_faults(export: Export, name: str) -> Iterator[str]:
     listed = export.config.get("quantization_config", {}).get("quantized_layers", ())
     if layer := next((layer for layer in listed if f"{layer}.weight" not in export.entries), None):
         yield f"its converter refuses settings that name {layer}, which the files do not; write --to compressed-tensors"
+
+
+def _tile_faults(export: Export) -> Iterator[str]:
+    """The converter takes a tile's size from the shapes in ModelOpt, and else from a scheme with activations."""
+    tile = FP8_BLOCK.block
+    is_declared = any(format == FP8_BLOCK and activations for format, activations in export.modules.packed)
+    for name, entry in export.entries.items():
+        spans = [size for size in entry.form.shape if size > tile and entry.form.format == FP8_BLOCK]
+        if export.layout.name == "modelopt" and any(size % tile for size in spans):
+            yield f"its converter would misplace the scales of {name}, which ends inside a tile; choose fp8 for it"
+        elif export.layout.name != "modelopt" and spans and not is_declared:
+            yield f"its converter refuses weight-only fp8_block in this layout, as in {name}; choose fp8 for it"
 
 
 def _layer_faults(export: Export, architecture: Architecture) -> Iterator[str]:
