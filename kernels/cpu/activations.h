@@ -4,6 +4,7 @@
 #include "cast_entries.h"
 #include "fixed.h"
 #include "fp8.h"
+#include "split.h"
 
 namespace mx {
 namespace {
@@ -13,6 +14,7 @@ enum class RowForm : Byte {
   exact,  // These three are the encodings of fixed.h.
   rounded_one,
   rounded_many,
+  split,  // That of split.h.
   floats,
   extreme,  // Floats so large or small that partial sums could leave float32's range.
   done,     // Its results are written, and need no second pass.
@@ -167,6 +169,16 @@ inline bool may_round(const Product& p) {
   return p.out.type != Type::float32 || p.a_packed.type != Type::none;
 }
 
+// In a smaller product, splitting the operands would cost more than it saves.
+inline bool may_split(const Product& p, Index rows) {
+  const bool is_large = rows >= 64 && p.columns >= 96;
+  return SPLITS_PRODUCTS && is_large && is_mxfp8(p.a_packed.type) && is_mxfp8(p.b.type) && !p.across;
+}
+
+inline bool prepare_split(const Product& p, PackedRow source, Byte* row) {
+  return (p.a_packed.type == Type::mxfp8 ? to_split<MXFP8> : to_split<MXFP8E5M2>)(source, p.depth, row);
+}
+
 // Prepares one row at `prepared`, with `preparation_bytes` of scratch at `work`. It takes the form `wanted`,
 // unless it can be exact or is not ordinary.
 inline RowForm prepare_row(const Product& p, Index row, RowForm wanted, Byte* work, Byte* prepared) {
@@ -178,6 +190,7 @@ inline RowForm prepare_row(const Product& p, Index row, RowForm wanted, Byte* wo
   if (p.a_packed.type != Type::none) {
     const PackedRow packed = p.a.type == Type::none ? packed_row(p.a_packed, 0, row)
                                                     : quantize_row(p, row, values, work + prepared_row_bytes(p.depth));
+    if (SPLITS_PRODUCTS && wanted == RowForm::split && prepare_split(p, packed, prepared)) return wanted;
     if (prepare_exact(p, packed, prepared)) return RowForm::exact;
     // Short of their global scale, the values have few enough bits to round exactly.
     global = packed.global;

@@ -17,8 +17,8 @@ constexpr std::uint32_t HADAMARD_SIGNS = 0x9D38;
 template <class Body>
 MX_INLINE void with_training_format(Type type, const Body& body) {
   switch (type) {
-    case Type::mxfp8: return body(Format<E4M3, E8M0Scale>{});
-    case Type::mxfp8_e5m2: return body(Format<E5M2, E8M0Scale>{});
+    case Type::mxfp8: return body(MXFP8{});
+    case Type::mxfp8_e5m2: return body(MXFP8E5M2{});
     case Type::mxfp4: return body(MXFP4{});
     default: return body(NVFP4{});
   }

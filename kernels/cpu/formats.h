@@ -162,14 +162,16 @@ struct Format {
   static MX_INLINE float block_scale(const Byte* scales, Index block) { return scale(scales[block]); }
 };
 
+using MXFP8 = Format<E4M3, E8M0Scale>;
+using MXFP8E5M2 = Format<E5M2, E8M0Scale>;
 using MXFP4 = Format<E2M1, E8M0Scale>;
 using NVFP4 = Format<E2M1, E4M3Scale>;
 
 template <class Body>
 MX_INLINE void with_format(Type type, const Body& body) {
   switch (type) {
-    case Type::mxfp8: return body(Format<E4M3, E8M0Scale>{});
-    case Type::mxfp8_e5m2: return body(Format<E5M2, E8M0Scale>{});
+    case Type::mxfp8: return body(MXFP8{});
+    case Type::mxfp8_e5m2: return body(MXFP8E5M2{});
     case Type::mxfp6_e2m3: return body(Format<E2M3, E8M0Scale>{});
     case Type::mxfp6_e3m2: return body(Format<E3M2, E8M0Scale>{});
     case Type::mxint8: return body(Format<Int8, E8M0Scale>{});

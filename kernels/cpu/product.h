@@ -74,7 +74,8 @@ MX_INLINE void for_each_group(const Batch& batch, const Body& body) {
 inline void choose_forms(const Batch& batch) {
   for_each_group(batch, [&](Index, Index begin, Index end) {
     const bool rounds = may_round(batch.p) && (ROUNDS_FOR_TILES || end - begin <= MOST_STREAMED_ROWS);
-    const RowForm form = !rounds ? RowForm::floats : end - begin == 1 ? RowForm::rounded_one : RowForm::rounded_many;
+    const RowForm unrounded = may_split(batch.p, end - begin) ? RowForm::split : RowForm::floats;
+    const RowForm form = !rounds ? unrounded : end - begin == 1 ? RowForm::rounded_one : RowForm::rounded_many;
     std::memset(batch.forms + begin, static_cast<int>(form), end - begin);
   });
 }
@@ -102,7 +103,8 @@ inline Index segments_for(const Product& p, Index rows) {
 inline void sort_into_segments(Batch& batch, const RowForm* forms) {
   Index sorted = batch.segment_count = 0;
   for_each_group(batch, [&](Index group, Index begin, Index end) {
-    for (RowForm form : {RowForm::exact, RowForm::rounded_one, RowForm::rounded_many, RowForm::floats, RowForm::extreme}) {
+    for (RowForm form : {RowForm::exact, RowForm::rounded_one, RowForm::rounded_many, RowForm::split, RowForm::floats,
+                         RowForm::extreme}) {
       const Index first = sorted;
       for (Index i = begin; i < end; ++i) {
         if (forms[i] != form) continue;
@@ -120,7 +122,8 @@ inline void sort_into_segments(Batch& batch, const RowForm* forms) {
 }
 
 inline bool streams(const Product& p, const Segment& segment) {
-  return !p.across && segment.form != RowForm::extreme && segment.count <= MOST_STREAMED_ROWS;
+  const bool needs_tiles = p.across || segment.form == RowForm::extreme || segment.form == RowForm::split;
+  return !needs_tiles && segment.count <= MOST_STREAMED_ROWS;
 }
 
 // Patches begin at multiples of this many columns.
@@ -167,6 +170,8 @@ inline bool sum_patch(const Product& p, const Segment& segment, const Patch& pat
       if constexpr (ROUNDS_FOR_TILES)
         if (segment.form == RowForm::rounded_many) return tiled_product<F, FixedPanel<F, RoundedMany>>(p, patch);
     }
+    if constexpr (SPLITS_PRODUCTS && (std::is_same_v<F, MXFP8> || std::is_same_v<F, MXFP8E5M2>))
+      if (segment.form == RowForm::split) return tiled_product<F, SplitPanel>(p, patch);
     if (p.across) return tiled_product_across<F>(p, patch);
     streamed ? stream_product<F, void>(p, patch) : tiled_product<F, FloatPanel>(p, patch);
   });
@@ -201,6 +206,14 @@ inline Segment& segment_of(const Batch& batch, Index patch) {
   return batch.segments[low];
 }
 
+// Whether tiles may write straight to the result, which hides its cache misses. Over a long contraction, the
+// compact sums are worth their copy.
+inline bool sums_in_place(const Product& p, const Segment& segment, const Index* rows, Index columns) {
+  const bool is_final = p.out.type == Type::float32 && !p.bias.data && p.alpha == 1;
+  const bool is_whole = columns % FloatPanel::COLUMNS == 0 && rows[segment.count - 1] - rows[0] == segment.count - 1;
+  return is_final && is_whole && segment.form >= RowForm::split && !streams(p, segment) && p.depth > 0 && p.depth <= 2 * SPAN;
+}
+
 inline void run_patch(const Batch& batch, Index index) {
   const Product& p = batch.p;
   Segment& segment = segment_of(batch, index);
@@ -209,9 +222,16 @@ inline void run_patch(const Batch& batch, Index index) {
   const Index pitch = round_up(columns, FloatPanel::COLUMNS) + 16;  // The odd cache line spreads a tile's rows over the sets.
   const Index sum_bytes = segment.count * pitch * sizeof(float);
   Byte* memory = static_cast<Byte*>(scratch(Purpose::task, TILED_SCRATCH_BYTES + sum_bytes));
-  const Patch patch = {batch.sorted_prepared + segment.first, segment.count, segment.group, column, columns,
-                       reinterpret_cast<float*>(memory + TILED_SCRATCH_BYTES), pitch, memory};
-  finish_patch(p, patch, batch.sorted_rows + segment.first, sum_patch(p, segment, patch));
+  const Index* rows = batch.sorted_rows + segment.first;
+  Patch patch = {batch.sorted_prepared + segment.first, segment.count, segment.group, column, columns,
+                 reinterpret_cast<float*>(memory + TILED_SCRATCH_BYTES), pitch, memory};
+  if (sums_in_place(p, segment, rows, columns)) {
+    patch.sums = reinterpret_cast<float*>(address<Float32>(p.out, 0, rows[0], column));
+    patch.pitch = p.out.row_stride;
+    sum_patch(p, segment, patch);
+    return;
+  }
+  finish_patch(p, patch, rows, sum_patch(p, segment, patch));
   if (!is_rounded(segment.form)) return;
   add_atomically(segment.weight_energy, energy_ceiling(p, segment.group, column, columns));
   tally_results(p, patch, batch.tallies + segment.first);

@@ -2,7 +2,7 @@
 // register tile of sums, up to TILE_ROWS tall and as wide as the panel, runs over each panel.
 #pragma once
 
-#include "panels.h"
+#include "split.h"
 #include "stream.h"
 
 namespace mx {
@@ -62,26 +62,93 @@ MX_INLINE void multiply(const Byte* const (&rows)[ROWS], Index depth, const Fixe
   }
 }
 
-// Adds the products of `count` rows with a panel to their sums.
+// Everything but the remainders of the panel.
+template <int ROWS, int VECTORS>
+MX_INLINE void multiply(const Byte* const (&rows)[ROWS], Index depth, const SplitPanel& panel,
+                        WideF32 (&totals)[ROWS][VECTORS]) {
+  const auto span = [&](int r) MX_LAMBDA -> const SplitSpan& { return *reinterpret_cast<const SplitSpan*>(rows[r]); };
+  const Index ahead = ROWS > 1 ? ROWS * (rows[ROWS - 1] - rows[max(ROWS - 2, 0)]) : 0;  // Most often the next tile.
+  MX_UNROLL
+  for (int r = 0; r < ROWS; ++r) __builtin_prefetch(reinterpret_cast<const Byte*>(span(r).steps) + ahead);
+  for (Index block = 0; block * SPLIT_BLOCK < depth; ++block) {
+    WideI32 dots[ROWS][VECTORS] = {};
+    MX_UNROLL
+    for (int i = 0; i < WORD_PAIRS; ++i) {
+      MX_UNROLL
+      for (int r = 0; r < ROWS; ++r) {
+        const WideI32 values = span(r).pairs[block * WORD_PAIRS + i] - WideI32{};
+        MX_UNROLL
+        for (int v = 0; v < VECTORS; ++v) {
+          dots[r][v] = Words::add(dots[r][v], panel.pairs[block * WORD_PAIRS + i][v], values);
+          keep_in_register(dots[r][v]);
+        }
+        if (i == 2 * r) __builtin_prefetch(rows[r] + ahead + block * WORD_PAIRS * 4);
+      }
+    }
+    MX_UNROLL
+    for (int r = 0; r < ROWS; ++r) {
+      MX_UNROLL
+      for (int v = 0; v < VECTORS; ++v)
+        totals[r][v] = fma(to_float(dots[r][v]) * span(r).steps[block], panel.steps[block][v], totals[r][v]);
+    }
+  }
+  MX_UNROLL
+  for (int r = 0; r < ROWS; ++r)
+    for (int i = 0; i < span(r).count; ++i) {
+      const auto [place, value] = span(r).remainders[i];
+      MX_UNROLL
+      for (int v = 0; v < VECTORS; ++v) totals[r][v] = fma(value - WideF32{}, panel.floats.lines[place][v], totals[r][v]);
+    }
+}
+
+template <int ROWS>
+MX_INLINE void add_remainders(const Byte* const (&rows)[ROWS], const SplitPanel& panel, float* sums, Index pitch) {
+  for (int i = 0; i < panel.count; ++i) {
+    const auto [word, column, value] = panel.remainders[i];
+    MX_UNROLL
+    for (int r = 0; r < ROWS; ++r) {
+      float& sum = sums[r * pitch + column];
+      sum = __builtin_fmaf(reinterpret_cast<const SplitSpan*>(rows[r])->word_value(word), value, sum);
+    }
+  }
+}
+
+// Adds the products of `count` rows with a panel to their sums, which the first window starts.
 template <class Panel>
-__attribute__((noinline)) void add_tile(const Byte* const* rows, Index count, const Window& window,
+__attribute__((noinline)) void add_tile(const Byte* const* rows, Index count, Index offset, const Window& window,
                                         const Panel& panel, float* sums, Index pitch) {
   with_constant<TILE_ROWS>(count, [&](auto height) MX_LAMBDA {
     constexpr int ROWS = decltype(height)::value;
     const Byte* values[ROWS];
     MX_UNROLL
-    for (int r = 0; r < ROWS; ++r) values[r] = rows[r] + window.start / SPAN * Panel::ROW_BYTES;
+    for (int r = 0; r < ROWS; ++r) values[r] = rows[r] + offset;
     WideF32 totals[ROWS][Panel::VECTORS] = {};
+    MX_UNROLL
+    for (int r = 0; r < ROWS; ++r) __builtin_prefetch(sums + r * pitch, 1);
     multiply(values, window.depth, panel, totals);
     MX_UNROLL
     for (int r = 0; r < ROWS; ++r) {
       MX_UNROLL
       for (int v = 0; v < Panel::VECTORS; ++v) {
         float* to = sums + r * pitch + v * WIDE_LANES;
-        store(to, load<WideF32>(to) + totals[r][v]);
+        store(to, window.start ? load<WideF32>(to) + totals[r][v] : totals[r][v]);
       }
     }
+    if constexpr (std::is_same_v<Panel, SplitPanel>) add_remainders(values, panel, sums, pitch);
   });
+}
+
+// `add_tile` for split rows and a panel that has no words.
+inline void add_tile_as_floats(const Byte* const* rows, Index count, const Window& window, const FloatPanel& panel,
+                               float* sums, Index pitch) {
+  alignas(64) float values[TILE_ROWS][SPAN + 16];
+  const Byte* floats[TILE_ROWS];
+  for (Index r = 0; r < count; ++r) {
+    const Byte* span = rows[r] + window.start / SPAN * SplitPanel::ROW_BYTES;
+    reinterpret_cast<const SplitSpan*>(span)->write_floats(window.depth, values[r]);
+    floats[r] = reinterpret_cast<const Byte*>(values[r]);
+  }
+  add_tile(floats, count, 0, window, panel, sums, pitch);
 }
 
 // Fetches a window's columns `begin` to `end`. Half a line more covers most rows that straddle lines.
@@ -107,8 +174,15 @@ MX_INLINE void add_panel(const Product& p, const Patch& patch, const Window& win
   for (Index tile = 0, row = 0; tile < tiles; ++tile) {
     prefetch_weights<F>(p.b, next, tile * share, min((tile + 1) * share, next.columns));
     const Index count = height + (tile < taller);
-    add_tile(patch.rows + row, count, window, panel, sums + row * patch.pitch, patch.pitch);
+    const Byte* const* rows = patch.rows + row;
+    float* to = sums + row * patch.pitch;
     row += count;
+    if constexpr (std::is_same_v<Panel, SplitPanel>)
+      if (!panel.has_words) {
+        add_tile_as_floats(rows, count, window, panel.floats, to, patch.pitch);
+        continue;
+      }
+    add_tile(rows, count, window.start / SPAN * Panel::ROW_BYTES, window, panel, to, patch.pitch);
   }
 }
 
@@ -137,7 +211,7 @@ template <class F, class Panel>
 void tiled_product(const Product& p, const Patch& patch) {
   static_assert(sizeof(Panel) <= TILED_SCRATCH_BYTES);
   Panel& panel = *reinterpret_cast<Panel*>(patch.scratch);
-  fill_zeros(patch.sums, 0, patch.row_count * patch.pitch);
+  if (p.depth == 0) fill_zeros(patch.sums, 0, patch.row_count * patch.pitch);
   for (Window window = first_window(p, patch, Panel::COLUMNS), next; window.depth > 0; window = next) {
     next = next_window(p, patch, Panel::COLUMNS, window);
     panel.template decode<F>(p.b, window);
@@ -148,7 +222,7 @@ void tiled_product(const Product& p, const Patch& patch) {
 template <class F>
 void tiled_product_across(const Product& p, const Patch& patch) {
   FloatPanel* panels = reinterpret_cast<FloatPanel*>(patch.scratch);
-  fill_zeros(patch.sums, 0, patch.row_count * patch.pitch);
+  if (p.depth == 0) fill_zeros(patch.sums, 0, patch.row_count * patch.pitch);
   for (Window window = first_window(p, patch, ACROSS_COLUMNS); window.depth > 0;) {
     FloatPanel::decode_across<F>(p.b, window, panels);
     for (Index c = 0; c < window.columns; c += FloatPanel::COLUMNS) {
