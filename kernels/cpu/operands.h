@@ -32,6 +32,21 @@ inline Dense dense_of(const torch::Tensor& tensor) {
   return {tensor.data, tensor.type, tensor.stride(-3), tensor.stride(-2), tensor.size(-1) == 1 ? 1 : tensor.stride(-1)};
 }
 
+template <class Enum>
+Enum read_choice(torch::Call& call) {
+  const Index code = call.integer();
+  torch::expect(code >= 0 && code < static_cast<Index>(Enum::count));
+  return static_cast<Enum>(code);
+}
+
+inline const std::int32_t* checked_offsets(const torch::Tensor& offsets, Index groups, Index rows) {
+  if (!offsets) return nullptr;
+  torch::expect(offsets.kind == torch::Kind::int32 && offsets.has_shape({groups}) && offsets.has_unit_stride());
+  const auto* ends = reinterpret_cast<const std::int32_t*>(offsets.data);
+  for (Index i = 0; i < groups; ++i) torch::expect(ends[i] >= (i ? ends[i - 1] : 0) && ends[i] <= rows);
+  return ends;
+}
+
 // A tensor of any rank, as one matrix.
 struct Rows {
   Dense dense;

@@ -7,6 +7,7 @@
 #include "layers.h"
 #include "operands.h"
 #include "runtime.h"
+#include "training_operators.h"
 
 #define MX_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -20,13 +21,6 @@ using torch::Tensor;
 
 std::atomic<bool> enabled{true};  // `use_backends` can forbid these kernels.
 
-template <class Enum>
-Enum read_choice(Call& call) {
-  const Index code = call.integer();
-  expect(code >= 0 && code < static_cast<Index>(Enum::count));
-  return static_cast<Enum>(code);
-}
-
 Rows make_rows(Call& call, Type type, Index count, Index length) { return rows_of(call.make(type, {count, length})); }
 
 // Products of the same rows, which are prepared once unless each quantizes them in its own way.
@@ -34,14 +28,6 @@ void multiply(std::initializer_list<Product> list) {
   const auto is_alike = [&](const Product& p) { return p.a_packed.type == list.begin()->a_packed.type && !p.a_packed.global; };
   if (std::all_of(list.begin(), list.end(), is_alike)) return active_kernels().products(list.begin(), list.size());
   for (const Product& p : list) active_kernels().product(p);
-}
-
-const std::int32_t* checked_offsets(const Tensor& offsets, Index groups, Index rows) {
-  if (!offsets) return nullptr;
-  expect(offsets.kind == Kind::int32 && offsets.has_shape({groups}) && offsets.has_unit_stride());
-  const auto* ends = reinterpret_cast<const std::int32_t*>(offsets.data);
-  for (Index i = 0; i < groups; ++i) expect(ends[i] >= (i ? ends[i - 1] : 0) && ends[i] <= rows);
-  return ends;
 }
 
 void product(Call& call) {
@@ -294,7 +280,10 @@ constexpr Operator OPERATORS[] = {
     {"mxtensor::attention_output", attention_output},
     {"mxtensor::mlp", mlp},
     {"mxtensor::experts", experts},
+    {"mxtensor::quick_cast", quick_cast},
+    {"mxtensor::quick_outer_product", quick_outer_product},
 };
+constexpr int FIRST_OF_TRAINING = std::size(OPERATORS) - 2;  // Python defines those later, if at all.
 
 template <int INDEX>
 void boxed(torch::Value* stack, std::uint64_t, std::uint64_t) {
@@ -307,15 +296,16 @@ void boxed(torch::Value* stack, std::uint64_t, std::uint64_t) {
   call.forward(OPERATORS[INDEX].name, "python");
 }
 
-template <int INDEX = 0>
+template <int INDEX, int END>
 bool register_from() {
-  if constexpr (INDEX == std::size(OPERATORS)) return true;
-  else return torch::register_cpu_kernel(OPERATORS[INDEX].name, boxed<INDEX>) && register_from<INDEX + 1>();
+  if constexpr (INDEX == END) return true;
+  else return torch::register_cpu_kernel(OPERATORS[INDEX].name, boxed<INDEX>) && register_from<INDEX + 1, END>();
 }
 
 }  // namespace
 
-MX_EXPORT int mx_register_operators(void* libtorch) { return torch::bind(libtorch) && register_from(); }
+MX_EXPORT int mx_register_operators(void* libtorch) { return torch::bind(libtorch) && register_from<0, FIRST_OF_TRAINING>(); }
+MX_EXPORT int mx_register_training_operators() { return register_from<FIRST_OF_TRAINING, std::size(OPERATORS)>(); }
 MX_EXPORT void mx_enable_operators(int on) { enabled = on; }
 MX_EXPORT void mx_keep_error(const char* text) { torch::keep_error(text); }
 

@@ -150,6 +150,11 @@ Type Call::dtype() { return dtype_of(static_cast<std::int32_t>(stack[next++])).t
 
 Tensor Call::make(Type type, const std::vector<Index>& sizes, std::vector<Index> strides) {
   expect(type != Type::none);
+  return allocate(type, sizes, std::move(strides));
+}
+
+// With no type, it holds bytes.
+Tensor Call::allocate(Type type, const std::vector<Index>& sizes, std::vector<Index> strides) {
   if (strides.empty()) {
     strides.assign(sizes.size(), 1);
     for (std::size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];

@@ -59,12 +59,15 @@ class Call {
 
   // Contiguous, unless strides are given.
   Tensor make(Type type, const std::vector<Index>& sizes, std::vector<Index> strides = {});
+  Tensor make_bytes(const std::vector<Index>& sizes) { return allocate(Type::none, sizes, {}); }
   // Releases the arguments, and leaves these tensors, which `make` gave, in their place.
   void finish(std::initializer_list<Tensor> results);
   // Hands the untouched arguments to another operator.
   void forward(const char* name, const char* overload);
 
  private:
+  Tensor allocate(Type type, const std::vector<Index>& sizes, std::vector<Index> strides);
+
   Value* stack;
   int next = 0;
   std::uint64_t tensors = 0, optionals = 0;  // A bit for each argument of that kind.

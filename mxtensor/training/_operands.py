@@ -11,7 +11,7 @@ from mxtensor._backends.training import HADAMARD_GAIN, HADAMARD_SIZE, Gated, gro
 from mxtensor._compat import constant_when_compiled
 from mxtensor._formats import FORMATS, Format
 from mxtensor._layouts import Packed, round_up
-from mxtensor._ops import casts, product
+from mxtensor._ops import casts, product, quick
 from mxtensor._ops import training as ops
 from mxtensor.training._recipe import Recipe, format_of
 
@@ -73,7 +73,11 @@ def cast(
         rule, seeds = "rceil", torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device)
     square, align = is_weight and bool(recipe.square_blocks), _alignment(format.name, x.device)
     choices = format.name, rule, by_row, by_column
-    if gated is None:
+    if quick.serves(x, offsets, x.shape[-2]):
+        codes = quick.FORMAT_CODES[format.name], quick.RULE_CODES[rule], by_row, by_column, square, hadamard, align
+        source, *gating = (x, *quick.NOT_GATED) if gated is None else (*gated[:4], *gated.nonlinearity[1:])
+        parts = quick.cast(source, offsets, row_global, column_global, seeds, *codes, *gating)
+    elif gated is None:
         parts = ops.dual_cast(x, offsets, row_global, column_global, seeds, *choices, square, hadamard, align)
     else:
         parts = ops.gated_cast(*gated[:4], *gated.nonlinearity[1:], offsets, seeds, *choices, hadamard, align)
@@ -96,6 +100,8 @@ def multiply(
     a_format: Format | None = None,
 ) -> Tensor:
     """`a @ b.T`, where `offsets` group the rows of `a` and `b` is a stack."""
+    if isinstance(a, Packed) and not across and quick.serves(a.data, offsets, a.data.shape[0]):
+        return quick.multiply(a, b, offsets, dtype, bias)
     # With dynamic=True, Dynamo makes a default float symbolic, and then fails to share it between autograd functions.
     epilogue = Epilogue(dtype, bias, alpha=1.0, beta=1.0)
     return product.multiply(Product(a, b, epilogue, offsets, across, a_format))
@@ -105,10 +111,12 @@ def multiply_columns(a: Packed, b: Packed, offsets: Tensor | None, dtype: torch.
     """`a @ b.T`, where `offsets` group the contraction and the result is a stack."""
     if offsets is None:
         return multiply(a, b, None, dtype)
-    return ops.outer_product(
-        *(a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, offsets),
-        *(a.format.name, b.format.name, a.length, _alignment(a.format.name, offsets.device), dtype),
-    )
+    operands = a.data, a.scale, a.global_scale, b.data, b.scale, b.global_scale, offsets
+    sizes = a.length, _alignment(a.format.name, offsets.device)
+    if quick.serves(a.data, offsets, a.length):
+        codes = quick.FORMAT_CODES[a.format.name], quick.FORMAT_CODES[b.format.name]
+        return quick.outer_product(*operands, *codes, *sizes, dtype)
+    return ops.outer_product(*operands, a.format.name, b.format.name, *sizes, dtype)
 
 
 def multiply_plainly(a: Tensor, b: Tensor, offsets: Tensor | None, bias: Tensor | None = None) -> Tensor:

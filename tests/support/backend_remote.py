@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mxtensor._backends.cpu import core
+from mxtensor._backends.cpu import core, operators
 from tests.support.backends import Backend
 
 HERE = Path(__file__).parent / "remote"
@@ -107,6 +107,7 @@ def forwarded(build):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "data_ptr", noted)
         patch.setattr(core.loaded(), "call", call)
+        patch.setattr(operators, "are_enabled", lambda: False)  # They would run this process's own kernels.
         yield
 
 

@@ -12,6 +12,7 @@ from mxtensor._formats import FORMATS
 FORMAT_FACTS = struct.Struct("7q")
 
 _registered: list[ctypes.CDLL] = []
+_are_enabled = False
 
 
 def register() -> None:
@@ -27,7 +28,19 @@ def register() -> None:
         _registered.append(found.library)
 
 
+def register_training() -> None:
+    """After `register`, and once training's are defined too."""
+    for library in _registered:
+        library.mx_register_training_operators()
+
+
+def are_enabled() -> bool:
+    return _are_enabled
+
+
 def enable(allowed: bool) -> None:
+    global _are_enabled
+    _are_enabled = allowed and bool(_registered)
     for library in _registered:
         library.mx_enable_operators(allowed)
 
