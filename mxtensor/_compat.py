@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -102,9 +102,13 @@ def is_observed() -> bool:
     return has_mode or torch._C._is_tracing() or torch.autograd.profiler._is_profiler_enabled
 
 
-@contextmanager
-def without_modes() -> Iterator[None]:
+def without_modes() -> AbstractContextManager[None]:
     """Hides calls from every mode, such as a counter of operations or a selective checkpoint."""
+    return _without_any_mode() if torch._C._len_torch_dispatch_stack() else torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def _without_any_mode() -> Iterator[None]:
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
@@ -383,9 +387,9 @@ class FsdpParameter(NamedTuple):
 
     module: torch.nn.Module
     name: str
-    shard_shape: torch.Size
+    shard_shape: torch.Size  # With the padding that makes it the same on every rank.
     group: Any
-    is_plainly_sharded: bool  # Evenly, along its first dimension, and always over the same two or more ranks.
+    is_plainly_sharded: bool  # Along its first dimension, and always over the same two or more ranks.
     is_distributed: bool  # It was a DTensor already.
     is_shared: bool
     is_offloaded: bool
@@ -395,13 +399,12 @@ def _fsdp_parameter(sharded: Any) -> FsdpParameter:
     place = sharded._module_info
     ranks = getattr(sharded.mesh_info, "shard_mesh_size", 1)
     ranks_after_forward = getattr(sharded.post_forward_mesh_info, "shard_mesh_size", ranks)
-    is_even = sharded.fsdp_placement.dim == 0 and sharded._orig_size[0] % ranks == 0
     return FsdpParameter(
         place.module,
         place.param_name,
         sharded.padded_sharded_param_size,
         getattr(sharded.mesh_info, "shard_process_group", None),
-        is_even and ranks == ranks_after_forward > 1,
+        sharded.fsdp_placement.dim == 0 and ranks == ranks_after_forward > 1,
         sharded.is_dtensor,
         bool(place.shared_modules),
         sharded.offload_to_cpu,
@@ -412,7 +415,7 @@ def _fsdp_parameter(sharded: Any) -> FsdpParameter:
 def extend_fsdp(choose: Callable[[FsdpParameter], Any]) -> None:
     """Gives FSDP2 the all-gather extension, with a `before` and an `after`, that `choose` has for a parameter.
 
-    It looks for one on the shard, as a tensor subclass would bring. Here it finds it on an alias that only it sees.
+    It looks for one on the shard, as a tensor subclass would bring. Here it is on a padded alias that only it sees.
     """
     from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
@@ -422,7 +425,7 @@ def extend_fsdp(choose: Callable[[FsdpParameter], Any]) -> None:
 
         @property
         def _sharded_local_tensor(self) -> Tensor:
-            shard = super()._sharded_local_tensor.detach()
+            shard = self._sharded_param_data.detach().view(self.padded_sharded_param_size)
             alias = shard.detach()
             vars(alias)["fsdp_pre_all_gather"] = partial(self._before, shard)
             vars(alias)["fsdp_post_all_gather"] = self.extension.after

@@ -21,6 +21,7 @@ from mxtensor._runtime.experts import has_interface
 from mxtensor.training._operands import cast, matrix_maxima
 from mxtensor.training._recipe import Recipe, format_of
 from mxtensor.training._served import target_at
+from mxtensor.training._watching import is_watched, show_gathered
 
 UNCLIPPED_RULES = ("rceil", "ceil")
 
@@ -32,7 +33,7 @@ def offer() -> None:
 
 
 def _extension(parameter: _compat.FsdpParameter) -> Gather | None:
-    """FSDP2's extensions take neither offloaded shards, nor uneven ones, nor a smaller mesh after the forward pass."""
+    """FSDP2's extensions take neither offloaded shards, nor a smaller mesh after the forward pass."""
     if parameter.is_shared or parameter.is_offloaded or not parameter.is_plainly_sharded:
         return None
     return Gather(parameter) if _packing(parameter) else None
@@ -85,6 +86,8 @@ class Gather:
             return (shard,), None
         shard = shard.flatten(1, 2) if shard.dim() == 4 else shard  # Each expert's gate and up.
         packed = cast(shard, recipe, True, False, is_weight=True, maximum=self._maximum(shard, recipe))[0]
+        if is_watched():
+            show_gathered(self.parameter.module, self.parameter.name, shard, packed)
         return tuple(part.contiguous() for part in packed[:3] if part is not None), packed.format
 
     def _maximum(self, shard: Tensor, recipe: Recipe) -> Tensor | None:

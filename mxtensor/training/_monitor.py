@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mxtensor import _compat
+from mxtensor._layouts import Packed
 from mxtensor._model.products import Followed, product_of
 from mxtensor._model.weights import find_weights
 from mxtensor._ops.product import static_scale
@@ -68,6 +69,7 @@ class _Watcher:
         self.names = {(use.module, use.attribute): weight.name for weight in weights for use in weight.uses}
         converted = [name for place, name in self.names.items() if target_at(*place) or held_at(*place)]
         self.readings = Readings([weight.name for weight in weights], list(dict.fromkeys(converted)))
+        self.gathered: set[str] = set()  # The weights whose shards are measured instead.
         # After a graph break, the compiler would take these up as functions of their own.
         self.see = torch.compiler.disable(self._see)
         self.run_held = torch.compiler.disable(self._run_held, recursive=False)
@@ -90,7 +92,7 @@ class _Watcher:
         tracking = seen.out.requires_grad
         wanted = tracking and seen.x.requires_grad, tracking and seen.weight.requires_grad
         if not _compat.is_in_backward():  # There it is a checkpoint's second pass.
-            self._measure(name, seen.out, partial(forward_casts, seen, wanted))
+            self._measure(name, seen.out, partial(self._forward_casts, name, seen, wanted))
         if tracking and not seen.recipe.quantization_aware:
             recipe = seen.recipe
             offsets = seen.offsets  # The hook must not keep the operands alive.
@@ -103,6 +105,16 @@ class _Watcher:
                 seen.out.register_hook(on_gradient)
             else:
                 seen.listeners.append(on_gradient)
+
+    def _forward_casts(self, name: str, seen: Seen, wanted: tuple[bool, bool]) -> Mapping[str, list[Pair]]:
+        casts = forward_casts(seen, wanted)
+        return casts | {"weight": []} if name in self.gathered else casts
+
+    def see_gathered(self, module: nn.Module, attribute: str, shard: Tensor, packed: Packed) -> None:
+        name = self.names.get((module, attribute))
+        if name is not None and not _compat.is_in_backward():
+            self.gathered.add(name)
+            self.measure(name, shard, lambda: {"weight": [(shard, packed)]})
 
     def _name_of(self, seen: Seen) -> str | None:
         """None for another model's weight."""

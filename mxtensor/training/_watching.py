@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mxtensor._layouts import Packed
 from mxtensor.training._recipe import Recipe
 
 WATCHERS: list[Any] = []
@@ -31,3 +32,9 @@ def is_watched() -> bool:
 def show(seen: Seen) -> None:
     for watcher in WATCHERS:
         watcher.see(seen)
+
+
+def show_gathered(module: nn.Module, attribute: str, shard: Tensor, packed: Packed) -> None:
+    """A weight that travels packed is rounded there, and loses nothing more in its products."""
+    for watcher in WATCHERS:
+        watcher.see_gathered(module, attribute, shard, packed)

@@ -23,7 +23,9 @@ from torch.utils.checkpoint import checkpoint
 import mxtensor as mx
 from mxtensor.training import Recipe, combine, convert, dispatch, grouped_mm, linear, local_experts
 from tests.support.numerics import assert_equal, relative_error, varied
+from tests.support.spies import OperatorCalls
 from tests.training.support import counted_products, ends_of, leaf, step
+from tests.training.test_fusion import Mlp
 from tests.training.test_reach import Pair, Spelled, runner
 
 CHECKS = {}
@@ -130,10 +132,11 @@ class Gated(nn.Module):
         super().__init__()
         self.gate, self.up, self.down = (nn.Linear(*sizes, bias=False) for sizes in ((64, 128), (64, 128), (128, 128)))
         self.experts = nn.Parameter(torch.randn(4, 64, 128) / 8)
+        self.sizes = [20, 0, 25, 5]
 
     def forward(self, x):
         hidden = self.down(F.silu(self.gate(x)) * self.up(x))
-        return F.grouped_mm(hidden, self.experts.mT, offs=ends_of([20, 0, 25, 5]))
+        return F.grouped_mm(hidden, self.experts.mT, offs=ends_of(self.sizes))
 
 
 def sharded_steps(model, recipe, dtype, after_first_step=lambda model: None, **options):
@@ -178,6 +181,42 @@ def fsdp_gathers_fewer_bytes_for_the_same_results(settings, dtype, options, shar
     assert packed_bytes == [share * each for each in dense_bytes]
     for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert_near(ours, theirs, 1e-3 if index % 5 else 0)
+
+
+@check()
+def fsdp_gathers_uneven_shards_packed():
+    model = Gated()
+    model.experts = nn.Parameter(torch.randn(3, 63, 128) / 8)
+    model.sizes = [20, 0, 30]
+    model.gate, model.up, model.down = nn.Linear(64, 127, False), nn.Linear(64, 127, False), nn.Linear(127, 128, False)
+    dense_bytes, expected = sharded_steps(model, Recipe(gather_packed=False), torch.bfloat16)
+    packed_bytes, actual = sharded_steps(model, Recipe(), torch.bfloat16)
+    assert packed_bytes[0] < 0.52 * dense_bytes[0]
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert_near(ours, theirs, 1e-3 if index % 5 else 0)
+
+
+@check(kept=("mxfp8", False), checkpointed=(Recipe(recast_weights=True, cache_weights=True), True))
+def a_fused_mlp_under_fsdp_matches_one_process_and_is_monitored(recipe, checkpointed):
+    model, batches = Mlp(bias=True), varied(2, 50, 40)
+    convert(model, recipe, strict=True)
+    alone = copy.deepcopy(model)
+    fully_shard(model, mesh=mesh(), reshard_after_forward=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    for _ in range(2):
+        x = batches[dist.get_rank()]
+        with OperatorCalls() as calls, mx.training.monitor(model) as readings:
+            (checkpoint(model, x, use_reentrant=False) if checkpointed else model(x)).sum().backward()
+        assert calls.counts["gated_cast"] and calls.counts["dequantize"]
+        assert all(0.02 < operands["weight"].error < 0.035 for operands in readings.layers.values())
+        for batch in batches:
+            (alone(batch).sum() / 2).backward()
+        for parameter, whole in zip(model.parameters(), alone.parameters(), strict=True):
+            assert_near(parameter.grad, whole.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        alone.zero_grad()
+        alone.load_state_dict({name: each.full_tensor() for name, each in model.state_dict().items()})
 
 
 @check()
