@@ -74,6 +74,7 @@ def test_routing_that_transformers_leaves_unsaid_is_written_out(tmp_path, out):
     ("server", "kind", "options", "words"),
     [
         ("vllm", "gpt_oss", {"format": "nvfp4"}, "only in the gpt-oss layout"),
+        ("vllm", "llama", {"format": "nvfp4", "activations": "mxfp8"}, "with mxfp8 activations"),
         ("vllm", "gpt2", {"format": "mxfp8"}, "Conv1D"),
         ("vllm", "llama", {"format": "nvfp4", "include": "*"}, "embedding"),
         ("vllm", "mixtral", {"format": "nvfp4", "exclude": "*.down_proj"}, "experts in"),

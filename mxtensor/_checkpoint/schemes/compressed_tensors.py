@@ -113,7 +113,7 @@ def _weight_arguments(format: Format) -> dict[str, Any]:
 
 def _input_arguments(scheme: Scheme) -> dict[str, Any] | None:
     if scheme.activations not in FP8_FORMATS:
-        return scheme.activations and _block_arguments(scheme.activations, dynamic=True)
+        return None if scheme.activations is None else _block_arguments(scheme.activations, dynamic=True)
     if scheme.activations == FP8_BLOCK:
         return {**E4M3, "strategy": "group", "group_size": FP8_BLOCK.block, "dynamic": True}
     return {**E4M3, "strategy": "tensor" if scheme.is_static else "token", "dynamic": not scheme.is_static}

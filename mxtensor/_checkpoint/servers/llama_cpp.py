@@ -31,7 +31,6 @@ TOWERS = re.compile(r"(^|\.)(visual|(vision|audio)_\w+)\.")
 class Architecture(NamedTuple):
     dense: tuple[str, ...] = ()  # Layers with usual names, whose packed rows it fails to put in its own order.
     drafts: bool = False  # Whether the converter expects layers of multi-token prediction, unless told otherwise.
-    needs: str | None = None  # A setting that it cannot do without, and that transformers does not write.
     assumes: str | None = None  # A setting that it takes to be true, whatever config.json says.
 
 
@@ -48,11 +47,9 @@ ARCHITECTURES = {
     **_each("Qwen2 Qwen2Moe Qwen2_5_VL+ Qwen3 Qwen3VL+ Qwen3VLMoe+ Gemma Gemma2 Gemma3 Gemma3+ Gemma4", Architecture()),
     **_each("Gemma4+ Granite GraniteMoe GraniteMoeShared Olmo2 Olmo3 Olmoe Glm4 DeepseekV2 GptOss", Architecture()),
     **_each("Apertus Arcee Cohere Ernie4_5 Exaone4 HunYuanDenseV1 Lfm2 Nemotron NemotronH SeedOss", Architecture()),
-    **_each(
-        "Qwen3Next Qwen3_5 Qwen3_5+ Qwen3_5Moe Qwen3_5Moe+ Glm4Moe Glm4MoeLite GlmMoeDsa", Architecture(drafts=True)
-    ),
-    **_each("DeepseekV3 MiniMaxM2", Architecture(needs="scoring_func")),
-    **_each("DeepseekV32", Architecture(drafts=True, needs="scoring_func")),
+    **_each("DeepseekV3 MiniMaxM2", Architecture()),
+    **_each("Qwen3Next Qwen3_5 Qwen3_5+ Qwen3_5Moe Qwen3_5Moe+", Architecture(drafts=True)),
+    **_each("DeepseekV32 Glm4Moe Glm4MoeLite GlmMoeDsa", Architecture(drafts=True)),
     **_each("Qwen3Moe", Architecture(assumes="norm_topk_prob")),
     **_each("Olmo", Architecture(dense=("q_proj", "k_proj"))),
 }
@@ -87,8 +84,6 @@ def _faults(export: Export) -> Iterator[str]:
     if export.layout.name != "gpt-oss":
         yield from _tile_faults(export)
         yield from _layer_faults(export, ARCHITECTURES[name])
-    if (key := ARCHITECTURES[name].needs) and key not in _text_settings(export):
-        yield f'it cannot route to the experts without {key}; add "{key}": "sigmoid" to the source\'s config.json'
 
 
 def _format_faults(export: Export, name: str) -> Iterator[str]:

@@ -9,6 +9,8 @@ ROUTING: dict[str, dict[str, Any]] = {
     "deepseek_v3": BIASED_SIGMOID,
     "deepseek_v32": BIASED_SIGMOID,
     "glm_moe_dsa": BIASED_SIGMOID,
+    "glm4_moe_lite": {"scoring_func": "sigmoid"},
+    "minimax_m2": {"scoring_func": "sigmoid"},
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
 }
 

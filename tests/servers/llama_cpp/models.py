@@ -9,7 +9,6 @@ from tests.servers.families import BASE, DEEPSEEK, FAMILIES, HEADS, LOCAL_EXPERT
 from tests.support.architectures import VOCABULARY
 
 TIED = {"tie_word_embeddings": True}
-SIGMOID = {"scoring_func": "sigmoid"}
 GEMMA = HEADS | TIED | {"query_pre_attn_scalar": 64}
 GEMMA4 = HEADS | TIED | {"global_head_dim": 128, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 64}
@@ -42,7 +41,7 @@ MODELS = FAMILIES | {
     "lfm2": BASE | TIED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "llama4": seeing(LLAMA4, families.LLAMA4_VISION),
     "llama4_text": LLAMA4,
-    "minimax_m2": HEADS | LOCAL_EXPERTS | SIGMOID | {"rotary_dim": 64},
+    "minimax_m2": HEADS | LOCAL_EXPERTS | {"rotary_dim": 64},
     "mistral3": seeing(HEADS | {"model_type": "mistral"}, families.VISION | {"head_dim": 32}),
     "nemotron_h": NEMOTRON_H,
     "olmoe": BASE | {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},
