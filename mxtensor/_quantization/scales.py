@@ -10,6 +10,7 @@ from mxtensor._backends.reference import global_scale_for
 from mxtensor._formats import E4M3, Format
 from mxtensor._layouts import CANONICAL
 from mxtensor._model.fused import fused_sets
+from mxtensor._model.places import NUMBER
 from mxtensor._ops import casts
 from mxtensor._tensor import BlockScaledTensor
 
@@ -88,9 +89,14 @@ def served_scales(q: BlockScaledTensor) -> list[Any]:
 
 def unshared_notes(scales: Mapping[str, Sequence[Any]]) -> list[str]:
     """What an export says of fused layers that share no scale, given the `served_scales` of its packed weights."""
+    alike: dict[str, list[str]] = {}  # A large model has thousands of such sets, so each kind gets one note.
+    for members in fused_sets(scales):
+        if any(len({str(one) for one in kind if one}) > 1 for kind in zip(*map(scales.get, members), strict=True)):
+            names = " and ".join(members)
+            alike.setdefault(NUMBER.sub("*", names), []).append(names)
+    subjects = [first + (f", like {len(rest)} more such sets," if rest else "") for first, *rest in alike.values()]
     return [
-        f"{' and '.join(members)} have different global scales, which were kept; servers that fuse them assume one, "
+        f"{subject} have different global scales, which were kept; servers that fuse them assume one, "
         "so for those quantize again from the original model"
-        for members in fused_sets(scales)
-        if any(len({str(one) for one in kind if one}) > 1 for kind in zip(*map(scales.get, members), strict=True))
+        for subject in subjects
     ]

@@ -161,3 +161,11 @@ def test_a_scale_that_nothing_explains_is_named(source, tmp_path, out):
     assert any(name in note for note in mx.quantize_checkpoint(tmp_path / "in", out).notes)
     with pytest.warns(UserWarning, match=name):
         mx.load(out)
+
+
+def test_experts_with_scales_of_their_own_get_one_note(source, tmp_path, out):
+    mx.quantize_checkpoint(source("mixtral"), tmp_path / "in", "nvfp4", "modelopt")
+    ups = [name for name in raw_tensors(tmp_path / "in") if name.endswith("w3.weight_scale_2")]
+    edit_tensors(tmp_path / "in", lambda tensors: tensors.update({name: tensors[name] * 3 for name in ups}))
+    (note,) = [note for note in mx.quantize_checkpoint(tmp_path / "in", out).notes if "different global" in note]
+    assert f"like {len(ups) - 1} more such sets" in note
