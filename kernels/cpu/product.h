@@ -80,15 +80,24 @@ inline void choose_forms(const Batch& batch) {
   });
 }
 
+// Short rows leave gaps between their writes, which the processor's own prefetching does not follow.
+MX_INLINE void prefetch_prepared(const Byte* row, RowForm form, Index depth) {
+  const Index bytes = min(depth, SPAN) * (form == RowForm::split ? 2 : 4);
+  for (Index byte = 0; byte < bytes; byte += CACHE_LINE_BYTES) __builtin_prefetch(row + byte, 1);
+  if (form == RowForm::split) __builtin_prefetch(reinterpret_cast<const SplitSpan*>(row)->steps, 1);
+}
+
 // Turns each row's wanted form into the one that it has.
 inline void prepare_batch(const Batch& batch) {
   const Product& p = batch.p;
   const Index bytes = prepared_row_bytes(p.depth), rows_per_task = divide_up(1 << 16, bytes);
   parallel_for(p.threads, divide_up(batch.row_count, rows_per_task), [&](Index task) {
     Byte* work = static_cast<Byte*>(scratch(Purpose::task, preparation_bytes(p.depth)));
-    for (Index i = task * rows_per_task; i < min((task + 1) * rows_per_task, batch.row_count); ++i)
-      if (batch.forms[i] != RowForm::done)
-        batch.forms[i] = prepare_row(p, batch.first_row + i, batch.forms[i], work, batch.prepared + i * bytes);
+    for (Index i = task * rows_per_task; i < min((task + 1) * rows_per_task, batch.row_count); ++i) {
+      if (batch.forms[i] == RowForm::done) continue;
+      if (i + 2 < batch.row_count) prefetch_prepared(batch.prepared + (i + 2) * bytes, batch.forms[i], p.depth);
+      batch.forms[i] = prepare_row(p, batch.first_row + i, batch.forms[i], work, batch.prepared + i * bytes);
+    }
   });
 }
 

@@ -39,15 +39,16 @@ struct SplitSpan {
   int count;
   Remainder remainders[MOST_REMAINDERS];
 
-  // From SPAN values, which it overwrites. Returns whether they suit this form.
+  // From so many blocks of values, which it overwrites. Returns whether they suit this form.
   MX_INLINE bool fill(float* values, Index blocks) {
     count = 0;
-    if (!choose_steps(values)) return false;
+    if (!choose_steps(values, blocks)) return false;
     // The blocks' marks are gathered at once, since a branch on each would often be mispredicted.
     std::uint32_t marks[SPLIT_BLOCKS];
     for (int first = 0; first < SPLIT_BLOCKS; first += LANES) {
-      U32 lanes[LANES] = {};
-      for (int i = 0; i < min<Index>(LANES, blocks - first); ++i) lanes[i] = split_block(values, first + i);
+      U32 lanes[LANES];
+      MX_UNROLL
+      for (int i = 0; i < LANES; ++i) lanes[i] = first + i < blocks ? split_block(values, first + i) : U32{};
       transpose(lanes);
       MX_UNROLL
       for (int i = 1; i < LANES; ++i) lanes[0] |= lanes[i];
@@ -82,11 +83,13 @@ struct SplitSpan {
   }
 
  private:
-  MX_INLINE bool choose_steps(const float* values) {
+  MX_INLINE bool choose_steps(const float* values, Index blocks) {
     for (int first = 0; first < SPLIT_BLOCKS; first += LANES) {
-      F32 squares[LANES] = {};
+      F32 squares[LANES];
       MX_UNROLL
       for (int block = 0; block < LANES; ++block) {
+        squares[block] = F32{};
+        if (first + block >= blocks) continue;
         MX_UNROLL
         for (int i = 0; i < SPLIT_BLOCK; i += LANES) {
           const F32 value = load<F32>(values + (first + block) * SPLIT_BLOCK + i);
@@ -131,7 +134,6 @@ bool to_split(PackedRow source, Index depth, Byte* row) {
   for (Index start = 0; start < depth; start += SPAN, row += FloatPanel::ROW_BYTES) {
     const Index count = min(SPAN, depth - start);
     decode_blocks<F>(advance<F>(source, start), count, values);
-    fill_zeros(values, count, SPAN);
     if (!reinterpret_cast<SplitSpan*>(row)->fill(values, divide_up(count, SPLIT_BLOCK))) return false;
   }
   return true;
