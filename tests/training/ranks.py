@@ -220,6 +220,17 @@ def a_fused_mlp_under_fsdp_matches_one_process_and_is_monitored(recipe, checkpoi
 
 
 @check()
+def a_fused_mlp_runs_its_own_code_under_tensor_parallelism():
+    model, x = Mlp(), leaf(50, 40)
+    model.a, model.b, model.c = nn.Linear(40, 64), nn.Linear(40, 64), nn.Linear(64, 32)
+    convert(model, strict=True)
+    expected = step(lambda x, *_: model(x), [x, *model.parameters()])
+    parallelize_module(model, mesh(), {"a": ColwiseParallel(), "b": ColwiseParallel(), "c": RowwiseParallel()})
+    for ours, theirs in zip(step(lambda x, *_: model(x), [x, *model.parameters()]), expected, strict=True):
+        assert_near(ours, theirs, 2e-3)
+
+
+@check()
 def fsdp_gathers_true_values_again_after_undo():
     model = Gated()
     dense_bytes, expected = sharded_steps(model, Recipe(gather_packed=False), torch.bfloat16, mx.training.undo)

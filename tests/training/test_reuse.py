@@ -104,6 +104,14 @@ def test_a_shared_input_is_saved_once_and_changes_no_bit(options, autocast):
     assert all(map(torch.equal, *results))
 
 
+@pytest.mark.slow
+def test_the_compiler_saves_a_shared_input_once_too():
+    model, x = Readers(Recipe(recast_weights=True)), leaf(2, 32, 64)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager_decomp_partition")
+    compiled(x)
+    assert saved_bytes(compiled, x) == saved_bytes(model, x)
+
+
 def test_a_shared_input_is_cast_once_with_or_without_values():
     for device in ("cpu", "meta"):
         model, x = Readers("mxfp8").to(device), leaf(50, 64).to(device)
