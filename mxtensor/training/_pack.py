@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from torch import nn
 
@@ -92,8 +93,9 @@ def _record_broken_ties(model: nn.Module, weights: list[Weight]) -> None:
     """transformers would otherwise tie them again as it saves or loads."""
     broken = [weight for weight in weights if len({id(getattr(use.module, use.attribute)) for use in weight.uses}) > 1]
     modules = {use.module for weight in broken for use in weight.uses}
-    for host in model.modules() if broken else ():
-        if hasattr(host, "all_tied_weights_keys") and host.get_output_embeddings() in modules:  # type: ignore[operator]
-            for config in (host.config, host.config.get_text_config()):  # type: ignore[operator, union-attr]
+    hosts: list[Any] = list(model.modules()) if broken else []
+    for host in hosts:
+        if hasattr(host, "all_tied_weights_keys") and host.get_output_embeddings() in modules:
+            for config in (host.config, host.config.get_text_config()):
                 config.tie_word_embeddings = False
-            host.all_tied_weights_keys = host.get_expanded_tied_weights_keys(all_submodels=True)  # type: ignore[operator]
+            host.all_tied_weights_keys = host.get_expanded_tied_weights_keys(all_submodels=True)

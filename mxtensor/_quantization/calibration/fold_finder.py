@@ -47,7 +47,8 @@ class FoldFinder:
         for name in self._order:
             if name in wanted and without_expert_number(name) not in done:
                 done.add(without_expert_number(name))
-                folds += next(filter(self._holds, self._projection_folds(self._weights[name])), [])
+                guesses = self._projection_folds(self._weights[name])
+                folds += next((guess for guess in guesses if self._holds(guess)), [])
         return folds
 
     def is_unchanged(self, steps: float) -> bool:
@@ -94,7 +95,7 @@ class FoldFinder:
                 stack.enter_context(norm.module.register_forward_hook(_multiplying(channels)))
             self._call.run(self._block)
         for norm, channels in kept.items():
-            readers = {}
+            readers: dict[Weight, Tensor] = {}
             for name, loud in heard.items():
                 if (
                     len(loud) % len(channels) == 0
