@@ -43,6 +43,8 @@ def trainer_config(options: argparse.Namespace, folder: Path) -> Trainer.Config:
     config.training.num_tokens_per_microbatch_per_dp_rank = options.tokens
     config.debug.seed = 0
     config.debug.spmd_typechecking = options.typecheck
+    if options.compile:
+        config.activation_remat = None  # A graph break inside its checkpoint would leave the whole block uncompiled.
     if options.recipe == "none":
         config.training.mixed_precision_param = "float32"  # Most processors only emulate products in bfloat16.
     else:

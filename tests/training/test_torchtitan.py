@@ -14,6 +14,7 @@ pytest.importorskip("torchtitan")
 from benchmarks.torchtitan_moe.__main__ import parse, train  # It makes the CPU torchtitan's device, so it comes first.
 
 # isort: split
+import torch_remat
 from torchtitan.config.parallelism import ParallelismConfig
 from torchtitan.config.transform import AsyncTensorParallelTransform, LoRATransform
 from torchtitan.models.common.linear import GroupedLinear, Linear, RowParallelLinear
@@ -22,7 +23,7 @@ import mxtensor as mx
 from mxtensor.integrations.torchtitan import MXTensorConverter
 from mxtensor.training import Recipe, grouped_mm, linear
 from tests.support.numerics import assert_equal, varied
-from tests.training.support import ends_of, leaf
+from tests.training.support import PRODUCTS, ends_of, leaf
 from tests.training.test_reach import assert_same_step, runner
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,11 @@ def model_config(family, flavor="debugmodel", **options):
 def convert(config, **options):
     converter = MXTensorConverter.Config(**options).build()
     return converter.convert(config), converter.report
+
+
+def sine(x):
+    torch_remat.recompute_needs_tensor(x)
+    return x.sin()
 
 
 def built(config):
@@ -64,6 +70,15 @@ def test_a_layer_makes_the_recipes_three_products(recipe, compiled):
     assert_same_step(runner(lambda x: stack(x, ENDS), compiled), experts, leaf(48, 40), [stack.weight])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("saved", "products"), [(["*"], 3), ([], 4)])
+def test_a_saved_region_is_not_recomputed(saved, products, compiled):
+    layer = built(convert(Linear.Config(in_features=40, out_features=24))[0])
+    layer.configure_remat_regions(saved)
+    run = runner(torch_remat.checkpoint(region_name="block")(lambda x: sine(layer(x))), compiled)
+    assert_same_step(run, lambda x, weight: linear(x, weight).sin(), leaf(48, 40), [layer.weight], products)
+
+
 def test_converting_again_and_undo():
     config, x = convert(Linear.Config(in_features=40, out_features=24))[0], varied(8, 40)
     layer = built(convert(copy.deepcopy(config), recipe="mxfp4")[0])
@@ -85,7 +100,7 @@ def test_it_takes_the_weights_that_convert_would(name):
 def test_the_documented_example():
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/torchtitan.md").read_text(), re.DOTALL)[1], names)
-    assert names["my_config"]().model.layers[1].moe.routed_experts.w2.recipe == Recipe(recast_weights=True)
+    assert names["my_config"]().model.layers[1].feed_forward.routed_experts.w2.recipe == Recipe(recast_weights=True)
 
 
 def test_include_and_exclude():
@@ -144,7 +159,9 @@ def test_the_trainer_learns_on_two_ranks_with_every_product_quantized(options):
     for rank in train(parse([str(text), "--layers", "2", "--steps", "6", "--tokens", "64", *options.split()])):
         eligible = {name for name in rank["sizes"] if name.startswith("layers.") and "router" not in name}
         assert set(rank["rounded"]) == eligible
-        products = rank["operators"]["mxtensor::product"] + rank["operators"]["mxtensor::outer_product"]
-        assert products == 3 * len(eligible) + 1  # torchtitan recomputes the experts' first product.
+        is_compiled = "--compile" in options
+        recomputed = 0 if is_compiled else 1  # torchtitan's checkpoint makes the experts' first product again.
+        assert sum(rank["operators"].get(name, 0) for name in PRODUCTS) == 3 * len(eligible) + recomputed
+        assert ("mxtensor::frozen_product" in rank["operators"]) == is_compiled  # Only graphs hold it.
         assert "aten::_grouped_mm" not in rank["operators"]
         assert rank["losses"][-1] < rank["losses"][0] - 2
