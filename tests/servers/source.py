@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import defaultdict
-from functools import cache
+from functools import lru_cache
 
 FUSING_TABLES = re.compile("packed_modules_mapping|stacked_params_mapping|orig_to_new_stacked")
 MODEL_CLASS = re.compile("For(CausalLM|ConditionalGeneration)$")
@@ -17,11 +17,15 @@ class Source:
         self.package = package
         folders = ("model_executor/models", "models", "srt/models")
         self.files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
+        self.classes = defaultdict(list)
+        for file in self.files:
+            for name in re.findall(r"^class (\w+)", file.read_text(encoding="utf-8"), re.MULTILINE):
+                self.classes[name].append(file)
 
     def fused_sets(self):
         """The layers that it loads into one, with the files that say so."""
         found = defaultdict(set)
-        for file in self.files:
+        for file in (file for file in self.files if FUSING_TABLES.search(file.read_text(encoding="utf-8"))):
             for name, table in _literals(file, FUSING_TABLES):
                 for members in _sets_in(name, table):
                     if len(members) > 1 and all(isinstance(member, str) for member in members):
@@ -30,24 +34,20 @@ class Source:
 
     def architectures(self):
         """The files of each model class that it has code of its own for."""
-        found = defaultdict(list)
-        for file in self.files:
-            for node in _classes(file):
-                if MODEL_CLASS.search(node.name):
-                    found[node.name].append(file)
-        return found
+        return {name: files for name, files in self.classes.items() if MODEL_CLASS.search(name)}
 
     def loader(self, name):
-        """The code of a model class and its ancestors, and of the other classes in its own file."""
-        classes = {node.name: (file, node) for file in self.files for node in _classes(file)}
-        file, node = classes[name]
-        texts = [ast.unparse(each) for each in _classes(file) if not MODEL_CLASS.search(each.name)]
-        pending = [node]
+        """The code of a model class, of its ancestors, and of the classes that it uses from its own file."""
+        texts = {}
+        pending = [name]
         while pending:
-            node = pending.pop()
-            texts.append(ast.unparse(node))
-            pending += [classes[base][1] for base in map(ast.unparse, node.bases) if base in classes]
-        return "\n".join(texts)
+            name = pending.pop()
+            if name in self.classes and name not in texts:
+                neighbours = {node.name: node for node in ast.walk(_tree(self.classes[name][-1])) if _is_class(node)}
+                texts[name] = ast.unparse(neighbours[name])
+                pending += map(ast.unparse, neighbours[name].bases)
+                pending += (other for other in neighbours if f"{other}(" in texts[name])
+        return "\n".join(texts.values())
 
 
 def has_dense_head(file):
@@ -81,13 +81,13 @@ def _takes_settings(call):
     return any("quant" in ast.unparse(value) for value in values) or any(not keyword.arg for keyword in call.keywords)
 
 
-@cache
+@lru_cache(maxsize=8)
 def _tree(file):
     return ast.parse(file.read_bytes())
 
 
-def _classes(file):
-    return [node for node in _tree(file).body if isinstance(node, ast.ClassDef)]
+def _is_class(node):
+    return isinstance(node, ast.ClassDef)
 
 
 def _literals(file, wanted):

@@ -86,14 +86,16 @@ def test_layers_that_it_builds_dense_stay_dense_or_are_refused(server):
 
 
 def test_heads_that_it_builds_dense_are_listed(server):
-    dense = {name for name, files in server.architectures().items() if all(map(source.has_dense_head, files))}
-    known = {layers.TASK.sub("", name) for name in dense if hasattr(transformers, name)}
-    assert known == set(BUILDS[server.package.name].dense_heads)
+    classes = set(dir(transformers))
+    known = {name: files for name, files in server.architectures().items() if name in classes}
+    dense = {layers.TASK.sub("", name) for name, files in known.items() if all(map(source.has_dense_head, files))}
+    assert dense == set(BUILDS[server.package.name].dense_heads)
 
 
 def test_sglang_finds_mxfp4_experts_only_in_the_listed_families(environment):
     models = source.Source(next(environment.glob("lib/*/site-packages/sglang")))
     finding = re.compile(r"resolve_expert_param_name|serves_fused_mxfp4=False|remap_weight_packed")
-    families = {layers.TASK.sub("", name) for name in models.architectures() if finding.search(models.loader(name))}
-    assert set(sglang.MXFP4_EXPERTS) <= families
-    assert not families & {"Qwen3Moe", "Qwen3Next", "Mixtral", "Glm4Moe", "Llama4"}
+    asked = {*sglang.MXFP4_EXPERTS, "Qwen3Moe", "Qwen3Next", "Mixtral", "Glm4Moe", "Llama4"}
+    classes = [name for name in models.architectures() if layers.TASK.sub("", name) in asked]
+    families = {layers.TASK.sub("", name) for name in classes if finding.search(models.loader(name))}
+    assert families == set(sglang.MXFP4_EXPERTS)

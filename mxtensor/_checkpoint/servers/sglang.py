@@ -11,7 +11,7 @@ from mxtensor._formats import FP8, FP8_BLOCK, FP8_FORMATS, FP8_TENSOR, MXFP4, MX
 
 BUILDS = layers.Builds(
     "SGLang",
-    dense_heads="Dbrx Exaone FalconMamba GptOss Mamba2 Mixtral OPT StableLm".split(),
+    dense_heads="Dbrx FalconMamba GptOss Inkling2 Inkling2Loop Mamba2 MiniCPM3 Mixtral OPT StableLm".split(),
     dense_layers={"Olmo": "o_proj"},
 )
 # The families whose loaders find MXFP4 experts under compressed-tensors' names. The others skip them with no error.

@@ -8,7 +8,7 @@ from mxtensor._formats import MXFP4, MXFP8, NVFP4
 
 BUILDS = layers.Builds(
     "vLLM",
-    dense_heads="Bloom DeepseekV4 FalconH1 GptOss Mamba2 OPT Qwen3Next Zamba2".split(),
+    dense_heads="Bloom DeepseekV4 Dory FalconH1 GptOss Inkling2 Mamba2 OPT Qwen3Next Zamba2 Zaya".split(),
     dense_layers={"Bloom": "query_key_value", "CohereAsr": r"encoder\..*\.feed_forward", "Zaya": "experts"},
     packed_towers="Qwen3VL Qwen3VLMoe Qwen3_5 Qwen3_5Moe".split(),
 )

@@ -1,5 +1,6 @@
 """A stand-in for the kernels of routed experts, which gets the scales and biases that vLLM hands to those."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -35,17 +36,23 @@ class Product:
     def __init__(self, data, weights, inputs, rounds_inputs):
         self.inputs = inputs if rounds_inputs else None
         self.bias = weights.bias
-        scale = weights.scale
-        if scale is None:
-            self.stack = data
-        elif data.dtype == torch.uint8 or scale.dtype == torch.uint8:
-            self.stack = values.in_blocks(data, scale)
-        elif weights.shape is not None and tuple(weights.shape) == (values.TILE, values.TILE):
-            self.stack = values.in_tiles(data, scale)
-        else:
-            self.stack = data.float() * scale.reshape(len(data), -1, 1)
-        if scale is not None and scale.dtype == torch.float8_e4m3fn:
-            self.stack = self.stack * weights.alpha_or_gscale.view(-1, 1, 1)
+        self.data = data
+        self.weights = weights
+
+    def matrix(self, expert):
+        """Decoded at each use, or a real model would take gigabytes."""
+        data = self.data[expert]
+        weights = self.weights
+        if weights.scale is None:
+            return data
+        scale = weights.scale[expert]
+        if scale.dtype == torch.float8_e4m3fn:
+            return values.in_blocks(data, scale) * weights.alpha_or_gscale.flatten()[expert]
+        if scale.dtype == torch.uint8:
+            return values.in_blocks(data, scale)
+        if weights.shape is not None and tuple(weights.shape) == (values.TILE, values.TILE):
+            return values.in_tiles(data, scale)
+        return data.float() * scale.reshape(-1, 1)
 
     def __call__(self, x, expert):
         inputs = self.inputs
@@ -54,7 +61,7 @@ class Product:
         elif inputs is not None:
             is_grouped = inputs.shape is not None and inputs.shape.col > 1
             x = values.as_fp8(x, inputs.scale, inputs.shape.col if is_grouped else None)
-        return F.linear(x, self.stack[expert], None if self.bias is None else self.bias[expert].float())
+        return F.linear(x, self.matrix(expert), None if self.bias is None else self.bias[expert].float())
 
 
 class Kernel:
@@ -79,7 +86,8 @@ class Kernel:
         self.first = Product(layer.w13_weight, config._w1, config._a1, self.rounds_inputs)
         self.second = Product(layer.w2_weight, config._w2, config._a2, self.rounds_inputs)
         if config._w1.scale is not None:
-            layer.decoded = [self.first.stack, self.second.stack]
+            products = self.first, self.second
+            layer.decoders = [partial(each.matrix, expert) for each in products for expert in range(len(each.data))]
 
     def apply(self, hidden_states, w1, w2, topk_weights, topk_ids, activation, apply_router_weight_on_input, **unused):
         result = torch.zeros_like(hidden_states)

@@ -19,10 +19,10 @@ class Kernel:
         return None
 
     def process_weights_after_loading(self, layer):
-        layer.decoded = [self.decode(layer)]
+        layer.decoders = [lambda: self.decode(layer)]
 
     def apply_weights(self, layer, x, bias=None):
-        return F.linear(self.round_inputs(layer, x), layer.decoded[0], bias)
+        return F.linear(self.round_inputs(layer, x), self.decode(layer), bias)
 
 
 def nvfp4(use_a16=False, **unused):

@@ -93,17 +93,18 @@ def load(folder, drafter=False):
 
 def facts(model):
     """What was loaded, for the parts that logits do not reach."""
-    decoded = [
-        weight[: getattr(module, "org_vocab_size", None)]  # A head is padded.
+    decoded = (
+        decode()[: getattr(module, "org_vocab_size", None)]  # A head is padded.
         for module in model.modules()
-        for weight in vars(module).get("decoded", ())
-    ]
+        for decode in vars(module).get("decoders", ())
+    )
+    sums = [(weight.numel(), float(weight.square().sum(dtype=torch.float64))) for weight in decoded]
     layers = [module for module in model.modules() if isinstance(module, (Attention, MLAAttention))]
     caches = [layer for layer in layers if layer.kv_cache_dtype.startswith("fp8")]
     return {
-        "packed_values": sum(weight.numel() for weight in decoded),
-        "packed_squares": sum(float(weight.square().sum(dtype=torch.float64)) for weight in decoded),
-        "dense_squares": sum(float(each.double().square().sum()) for each in model.parameters() if not decoded),
+        "packed_values": sum(count for count, _ in sums),
+        "packed_squares": sum(squares for _, squares in sums),
+        "dense_squares": sum(float(each.double().square().sum()) for each in model.parameters() if not sums),
         "cache_scales": [[float(layer._k_scale), float(layer._v_scale)] for layer in caches],
     }
 
