@@ -35,7 +35,8 @@ FLATTENED_TOWER_CLASSES = {"CLIPVisionModel", "SiglipVisionModel"}
 EXPERTS = re.compile("expert|grouped|moe( |$)", re.IGNORECASE)  # In a stack's module's name, class, or own name.
 STORED_EXPERTS = re.compile(r"expert|moe\b")  # In a path, where there is no class to go by.
 EXPERT_OUTPUT = re.compile("down|w2|out")  # The stack that maps back to the model's width.
-EXPERT_NUMBER = re.compile(r"(?<=experts\.)[a-z_]*\d+(?=\.)")  # Where each expert is a module of its own.
+# Where each expert is a module of its own. The `w1` of a shared expert is a layer, and no number.
+EXPERT_NUMBER = re.compile(r"(?<=experts\.)(?!w[123]\.)[a-z_]*\d+(?=\.)")
 GROUPED_CALL = re.compile("grouped_mm(?!_can_dispatch)")  # Every transformers model has a method of that other name.
 # The layers that a stack holds for each expert: their usual names, and then Mixtral's.
 EXPERT_LAYERS = {

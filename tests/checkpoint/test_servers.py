@@ -78,6 +78,7 @@ def test_routing_that_transformers_leaves_unsaid_is_written_out(tmp_path, out):
         ("vllm", "gpt2", {"format": "mxfp8"}, "Conv1D"),
         ("vllm", "llama", {"format": "nvfp4", "include": "*"}, "embedding"),
         ("vllm", "mixtral", {"format": "nvfp4", "exclude": "*.down_proj"}, "experts in"),
+        ("vllm", "llama", {"format": "nvfp4", "activations": "mxfp8"}, "nvfp4 weights with mxfp8 activations"),
         ("sglang", "llama", {"format": "mxfp8", "to": "compressed-tensors"}, "give --activations mxfp8"),
         ("sglang", "llama", {"format": "mxfp4", "bits_per_weight": 6}, "give --activations mxfp8"),
         ("sglang", "llama", {"format": "fp8", "to": "modelopt"}, "no FP8_PER_CHANNEL_PER_TOKEN"),
@@ -93,7 +94,8 @@ def test_a_server_refuses_before_any_work_and_nobody_else_does(server, kind, opt
     with pytest.raises(ValueError, match=f"{server} could not serve.*{words}"):
         mx.quantize_checkpoint(source(kind), out, server=server, **options)
     assert not out.exists()
-    assert mx.quantize_checkpoint(source(kind), out, dry_run=True, **options).converted
+    report = mx.quantize_checkpoint(source(kind), out, dry_run=True, **options)
+    assert report.converted and (server != "vllm" or (report.command is None and words in str(report)))
 
 
 def test_a_refusal_names_the_exclusion_that_mends_it(source, out):

@@ -99,12 +99,14 @@ def facts(model):
         for decode in vars(module).get("decoders", ())
     )
     sums = [(weight.numel(), float(weight.square().sum(dtype=torch.float64))) for weight in decoded]
+    # Quantization settings give each attention layer some single scales, whether or not they are used.
+    dense = [] if sums else [parameter for parameter in model.parameters() if parameter.numel() > 1]
     layers = [module for module in model.modules() if isinstance(module, (Attention, MLAAttention))]
     caches = [layer for layer in layers if layer.kv_cache_dtype.startswith("fp8")]
     return {
         "packed_values": sum(count for count, _ in sums),
         "packed_squares": sum(squares for _, squares in sums),
-        "dense_squares": sum(float(each.double().square().sum()) for each in model.parameters() if not sums),
+        "dense_squares": sum(float(each.double().square().sum()) for each in dense),
         "cache_scales": [[float(layer._k_scale), float(layer._v_scale)] for layer in caches],
     }
 
