@@ -45,7 +45,7 @@ class Fusion(NamedTuple):
     def run(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """The module's result, or None where this call needs the module's own code."""
         names = EXPERTS_ARGUMENTS[len(args) :] if self.is_routed else ()
-        operands = [*args, *(kwargs.get(name) for name in names)]
+        operands: list[Any] = [*args, *(kwargs.get(name) for name in names)]
         if len(kwargs) != len(names) or len(operands) != (3 if self.is_routed else 1):
             return None
         if not all(isinstance(each, Tensor) for each in operands) or not _is_as_probed(module, self):

@@ -74,7 +74,7 @@ def cast(
     square, align = is_weight and bool(recipe.square_blocks), _alignment(format.name, x.device)
     choices = format.name, rule, by_row, by_column
     if quick.serves(x, offsets, x.shape[-2]):
-        codes = quick.FORMAT_CODES[format.name], quick.RULE_CODES[rule], by_row, by_column, square, hadamard, align
+        codes = quick.FORMAT_CODES[format.name], quick.RULE_CODES[str(rule)], by_row, by_column, square, hadamard, align
         source, *gating = (x, *quick.NOT_GATED) if gated is None else (*gated[:4], *gated.nonlinearity[1:])
         parts = quick.cast(source, offsets, row_global, column_global, seeds, *codes, *gating)
     elif gated is None:
