@@ -105,6 +105,6 @@ def _task_faults(export: Export) -> list[str]:
     host = export.names.host
     sees_only = host.library == "transformers" and "text" not in getattr(host.model, "input_modalities", "text")
     is_described = export.config.keys() - {"quantization_config"}
-    if host.library == "diffusers" or not is_described or (sees_only and not export.names.model.can_generate()):
+    if host.library == "diffusers" or not is_described or (sees_only and not host.model.can_generate()):
         return ["it serves language models that a config.json describes, unlike this one; leave the server out"]
     return []
