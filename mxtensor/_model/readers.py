@@ -90,7 +90,7 @@ def _function_of(member: Any) -> FunctionType | None:
 def _words(code: CodeType) -> frozenset[str]:
     """Its names and strings, alone and in dotted pairs, less those of which it asks only something like the dtype."""
     values = [each.argval for each in dis.get_instructions(code) if each.opcode not in dis.haslocal]
-    words = set()
+    words: set[str] = set()
     for previous, value, following in zip([None, *values], values, [*values[1:], None], strict=False):
         if isinstance(value, CodeType):
             words |= _words(value)

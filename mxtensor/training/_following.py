@@ -138,7 +138,7 @@ class Follower:
             if isinstance(result, Tensor) and result is not argument and result.shape == argument.shape:
                 self._note(result, Mark(mark.weights, True))
 
-    def _note(self, tensor: Tensor, mark: Mark | None) -> None:
+    def _note(self, tensor: Any, mark: Mark | None) -> None:
         if mark is None or any(
             tensor is _compat.local_tensor(each.tensor) or tensor is each.tensor for each in self.weights
         ):

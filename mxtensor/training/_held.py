@@ -81,7 +81,7 @@ def master_of(packed: BlockScaledTensor) -> Tensor | None:
     spec = packed._spec._replace(layout=CANONICAL)
     for dtype in dict.fromkeys((packed.dtype, torch.float32)):  # float16 can lack the range.
         master = packed.dequantize(dtype).detach().contiguous()
-        again = rounded(master, *scales, spec)  # type: ignore[call-arg]
+        again = rounded(master, *scales, spec)  # type: ignore[call-arg, arg-type]
         if torch.equal(again.dequantize(torch.float32), packed.dequantize(torch.float32)):
             return master
     return None
@@ -139,7 +139,7 @@ def _readers(model: nn.Module, use: Use) -> Iterator[nn.Module]:
         words = frozenset(word for word in (*path[depth:], attribute) if not word.isdigit())
         above = model.get_submodule(".".join(path[:depth]))
         is_container = isinstance(use.module, (nn.ParameterList, nn.ParameterDict))
-        if _mentions(type(above), words - {attribute} if is_container else words):
+        if _mentions(type(above), words - {attribute} if is_container else words):  # type: ignore[arg-type]
             yield above
 
 

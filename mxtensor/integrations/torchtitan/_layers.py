@@ -70,7 +70,9 @@ def quantized_config(config: Any, recipe: Recipe) -> Any:
     values = {field.name: getattr(config, field.name) for field in fields(config) if field.init}
     if isinstance(config, Linear.Config):
         values["inplace_wgrad_accum"] = False
-    kind = type(config) if issubclass(config._owner, _Quantized) else _quantized_layer(type(config)).Config
+    kind: Any = type(config)
+    if not issubclass(config._owner, _Quantized):
+        kind = _quantized_layer(kind).Config
     return kind(**values | {"recipe": recipe})
 
 
