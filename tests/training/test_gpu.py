@@ -8,8 +8,9 @@ import torch
 import mxtensor as mx
 from mxtensor._backends import first_use
 from mxtensor._backends.interface import Device, Problem
+from mxtensor._backends.nonlinearity import Activation, Gating, Nonlinearity
 from mxtensor._backends.selection import all_kernels, explain_problem
-from mxtensor._backends.training import DualCast, OuterProduct
+from mxtensor._backends.training import DualCast, Gated, OuterProduct, Part
 from mxtensor._backends.triton.support import triton_version
 from mxtensor._formats import FORMATS, MXFP8
 from mxtensor._layouts import Packed
@@ -154,3 +155,23 @@ def test_a_step_on_cuda_never_waits_for_the_card(recipe):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(each.isfinite().all() for each in results)
+
+
+def launch_gated():
+    from mxtensor._backends.triton import dual_cast, hashes
+
+    plain = step_casts("mxfp8", ends_of([128] * 4))[0]
+    for part in (Part.VALUES, Part.GRADIENTS):
+        grad = None if part is Part.VALUES else plain.x
+        gated = Gated(plain.x, plain.x, grad, int(part), Nonlinearity(Gating.SEPARATE, int(Activation.SILU)))
+        dual_cast.dual_cast(plain._replace(x=gated.stand_in(), gated=gated))
+    hashes.row_hashes(plain.x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", CARDS)
+def test_gated_casts_and_hashes_compile_without_spills(arch):
+    kernels = compiled(arch, launch_gated)
+    assert [kernel.name for kernel in kernels] == ["dual_cast_kernel"] * 2 + ["row_hashes_kernel"]
+    for kernel in kernels:
+        kernel.check()
