@@ -9,7 +9,7 @@ namespace mx {
 using Index = std::int64_t;
 using Byte = std::uint8_t;
 
-constexpr Index ABI_VERSION = 4;
+constexpr Index ABI_VERSION = 5;
 
 enum class Type : Index {
   none,

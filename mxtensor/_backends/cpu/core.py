@@ -15,7 +15,7 @@ from torch import Tensor
 from mxtensor._formats import FLOAT_DTYPES, FORMATS, SCALE_RULES
 from mxtensor._layouts import Packed
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 LIBRARY = "libmxtensor_core.so"
 
 TYPE_CODES: dict[object, int] = {key: code for code, key in enumerate((None, *FLOAT_DTYPES, *FORMATS))}
