@@ -74,8 +74,16 @@ def _end_aware_training(model: nn.Module) -> None:
     for layer, aware in adapted:
         if adds_to_weight(layer) and layer.parameter_name in aware:  # It trained inside the rounding.
             layer.merge()
-    if adapted:
-        pack(model)
+    if not adapted:
+        return
+    pack(model)
+    beside = [weight for layer, _ in adapted if not layer.merged for weight in layer.get_base_layer().parameters()]
+    if any(isinstance(weight, BlockScaledTensor) and weight.activations for weight in beside):
+        warnings.warn(
+            "the adapters trained on unrounded inputs, beside weights that met rounded ones, which no merged layer "
+            "repeats; to serve exactly what was trained, call mxtensor.training.pack and keep the adapters apart",
+            stacklevel=3,
+        )
 
 
 def _repacked(original: BlockScaledTensor, merged: Tensor) -> Tensor:

@@ -101,6 +101,14 @@ def test_an_adapter_over_quantization_aware_layers_warns_and_is_exported_as_trai
     assert is_packed(merged.model.layers[0].self_attn.k_proj.weight)
 
 
+@pytest.mark.filterwarnings("ignore:.*LoRA")
+def test_merging_an_adapter_that_trained_beside_rounded_inputs_warns():
+    model = tiny_model("llama")
+    mx.training.convert(model, mx.training.Recipe("mxfp4", quantization_aware=True, activations="mxfp4"))
+    with pytest.warns(UserWarning, match="no merged layer repeats"):
+        merge_lora(with_lora(model))
+
+
 @pytest.mark.filterwarnings("error:.*adapter")
 def test_an_adapter_for_quantization_aware_experts_merges_before_the_rounding(base):
     config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["experts.down_proj", "experts.gate_up_proj"])
