@@ -16,6 +16,7 @@ from mxtensor._formats import SCALE_RULES
 from mxtensor._layouts import Packed
 from mxtensor._ops import layers  # noqa: F401  It binds the core to torch.
 from mxtensor._ops.frozen import define_frozen
+from mxtensor._ops.library import have_memory
 from mxtensor._ops.product import CODED_FORMATS, check_offsets, frozen_product, kind_code
 
 FORMAT_CODES = {name: code for code, name in enumerate(CODED_FORMATS)}
@@ -30,6 +31,8 @@ def serves(x: Tensor, offsets: Tensor | None, tokens: int) -> bool:
     if torch.compiler.is_compiling() or not x.is_cpu or not operators.are_enabled() or _compat.is_observed():
         return False
     if offsets is not None and type(offsets) is Tensor:
+        if not have_memory(offsets):
+            return False
         check_offsets(offsets, tokens)
     return True
 
