@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from mxtensor import _compat
-from mxtensor._ops.library import PLAIN_TYPES
+from mxtensor._ops.library import PLAIN_TYPES, check_not_freed
 from mxtensor._ops.training import row_hashes
 from mxtensor.training._recipe import Recipe
 
@@ -91,6 +91,7 @@ def shared_casts(x: Tensor, origin: Tensor, weight: Tensor, offsets: Tensor | No
         return None
     if not _can_track(origin, weight, offsets):
         return None
+    check_not_freed(offsets)
     # A selective checkpoint must meet the same operators in both passes, so nothing crosses into a mode.
     modes = tuple(map(weakref.ref, _compat.dispatch_modes()))
     key = _identity(origin), x.shape, x.dtype, None if offsets is None else _identity(offsets), recipe, modes

@@ -158,11 +158,13 @@ def test_other_uses_notice_a_freed_part(part, layout):
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_casts_and_training_notice_a_freed_operand(format):
+    cached = mx.training.Recipe(format, cache_weights=True)
     calls = [
         (lambda x, w, offs: mx.quantize(x, format), [0]),
         (lambda x, w, offs: mx.quantize(x, format, 0), [0]),
         (lambda x, w, offs: mx.training.linear(x, w[0], recipe=format), [0, 1]),
         (lambda x, w, offs: mx.training.grouped_mm(x, w.mT, offs, format), [0, 1, 2]),
+        (torch.no_grad()(lambda x, w, offs: mx.training.grouped_mm(x, w.mT, offs, cached)), [0, 1, 2]),
     ]
     for call, victims in calls:
         for victim in victims:
