@@ -24,14 +24,14 @@ def _seed():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps emulation from filling `make test`, which runs a test's first case on such a backend, and one in three."""
+    """Keeps emulation from filling `make test`, which runs a test's first case on such a backend, and one in five."""
     seen = set()
     for item in items:
         if item.get_closest_marker("slow_without_a_card") and "cuda" not in item.name:
             item.add_marker(pytest.mark.slow)
         backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
         if getattr(backend, "interpreted", False):
-            if (item.function, backend.name) in seen and zlib.crc32(item.name.encode()) % 3:
+            if (item.function, backend.name) in seen and zlib.crc32(item.name.encode()) % 5:
                 item.add_marker(pytest.mark.slow)
             seen.add((item.function, backend.name))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("share", [0.2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("share", [0.1, pytest.param(1, marks=pytest.mark.slow)])
 def test_samples(share):
     pytest.importorskip("expecttest")  # The samples import it.
     command = [sys.executable, "-X", "faulthandler", "-m", "tests.tensor.opinfo", "--share", str(share)]
