@@ -118,6 +118,44 @@ def test_experts_that_no_token_reached_are_folded_into_too(monkeypatch):
     assert error_of(twin, model, torch.randn(64, 32)) < 1e-5
 
 
+class Branching(nn.Module):
+    """Its second layer reads the norm only for negative inputs, and only its first tokens are no padding."""
+
+    def __init__(self, has_branch):
+        super().__init__()
+        self.norm = nn.RMSNorm(32)
+        self.first = nn.Linear(32, 32)
+        self.second = nn.Linear(32, 32)
+        self.has_branch = has_branch
+
+    def forward(self, x):
+        normed = self.norm(x)
+        if self.has_branch:
+            return x + (self.first if x.mean() > 0 else self.second)(normed)
+        return x + (self.first(normed) + self.second(x).tanh()) * (torch.arange(len(x)) < 4)[:, None]
+
+
+@pytest.mark.parametrize("has_branch", [True, False])
+def test_neither_a_branch_that_did_not_run_nor_padding_lets_a_false_fold_pass(has_branch, monkeypatch):
+    model = uneven(nn.Sequential(Branching(has_branch), Branching(has_branch)))
+    twin, _ = smoothed_but_dense(model, [torch.randn(64, 32) + 3], monkeypatch)
+    assert error_of(twin, model, torch.randn(64, 32) - 3) < 1e-5
+
+
+def test_a_model_that_has_no_chain_of_blocks_is_smoothed_whole(monkeypatch):
+    model = uneven(tiny("masked", "albert"))
+    twin, _ = smoothed_but_dense(model, tokens(1, 16), monkeypatch)
+    assert any("value" in name for name in changed_names(twin, model))
+    assert error_of(twin, model, tokens(1, 16)[0]) < 1e-4
+
+
+def test_a_router_that_multiplies_a_wider_copy_is_folded_into(monkeypatch):
+    model = uneven(tiny("causal", "deepseek_v3")).bfloat16()
+    twin, report = smoothed_but_dense(model, tokens(1), monkeypatch)
+    assert not unsmoothed(report)
+    assert any(name.endswith("mlp.gate.weight") for name in changed_names(twin, model))
+
+
 def test_a_reader_that_stays_dense_is_folded_into_and_one_that_is_packed_prevents_the_fold(monkeypatch):
     model = uneven(tiny_model("llama"))
     twin, _ = smoothed_but_dense(model, tokens(2), monkeypatch, exclude="*k_proj")

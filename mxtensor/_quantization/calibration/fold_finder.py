@@ -3,19 +3,20 @@
 A trial uses powers of two, under which a true fold changes no bit of the block's output.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mxtensor import _compat
 from mxtensor._model.families import without_expert_number
-from mxtensor._model.weights import Weight
+from mxtensor._model.weights import Role, Weight
 from mxtensor._quantization.calibration.folds import Changes, Fold, Norm, Rows, bias_of, changed, output_axis
 from mxtensor._quantization.calibration.observer import Observer, Sighting, quick_products
 from mxtensor._quantization.calibration.running import Call
-from mxtensor._quantization.calibration.structure import hidden_state
 
 TRIAL_FACTOR = 8.0  # Large, so that a reader that was missed shows beside the residual stream.
 HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size", "attention_head_size")
@@ -28,13 +29,14 @@ class FoldFinder:
         self._block = block
         self._call = call
         self._weights = {weight.name: weight for weight in weights}
+        self._layers = [weight for weight in weights if weight.role in (Role.LINEAR, Role.EXPERTS, Role.ROUTER)]
         self._generator = torch.Generator().manual_seed(0)
         self._order: dict[str, None] = {}
         self._norm_calls: dict[nn.Module, Call] = {}
         with ExitStack() as stack, Observer(weights, lambda sighting: self._order.setdefault(sighting.name)):
             for norm in norms:
                 stack.enter_context(norm.register_forward_pre_hook(self._keep_call, with_kwargs=True))
-            self._expected = hidden_state(call.run(block))
+            self._expected = _features(call.run(block))
 
     def _keep_call(self, norm: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._norm_calls[norm] = Call(args, kwargs)
@@ -51,15 +53,15 @@ class FoldFinder:
                 folds += next((guess for guess in guesses if self._holds(guess)), [])
         return folds
 
-    def is_unchanged(self, steps: float) -> bool:
-        """Whether the block's output is as it was, to within so many steps of its dtype for most tokens."""
+    def is_unchanged(self, steps: float, share: float = 0.9) -> bool:
+        """Whether the block's output is as it was, to within so many steps of its dtype for that share of tokens."""
         with quick_products():
-            output = hidden_state(self._call.run(self._block))
+            output = _features(self._call.run(self._block))
         expected = self._expected.float()
         errors = (output.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
         errors = errors[expected.isfinite().all(-1)]
         tolerance = steps * max(torch.finfo(output.dtype).eps, 1e-5)
-        return bool(errors.numel() and errors.isfinite().all() and (errors <= tolerance).float().mean() >= 0.9)
+        return bool(errors.numel() and errors.isfinite().all() and (errors <= tolerance).float().mean() >= share)
 
     def _coins(self, shape: Sequence[int]) -> Tensor:
         return (torch.rand(tuple(shape), generator=self._generator) < 0.5).to(self._expected.device)
@@ -73,7 +75,7 @@ class FoldFinder:
                     stack.enter_context(changed(fold.readers_multiplied(factors)))
                 else:
                     stack.enter_context(changed(fold.changes(factors)))
-            return self.is_unchanged(steps=0.5)
+            return self.is_unchanged(steps=0.5, share=0.99)  # Most tokens may be padding, which nothing moves.
 
     def _siblings(self, weight: Weight) -> list[Weight]:
         """Itself, or its like in every expert, whether or not a token went there."""
@@ -90,11 +92,21 @@ class FoldFinder:
             for rows in sighting.inputs.values():
                 heard[sighting.name] = (rows != 0).any(0) | heard.get(sighting.name, False)
 
+        def overhear(weight: Weight, module: nn.Module, args: tuple[Any, ...]) -> None:
+            """For one that is multiplied as a copy, as routers are in float32."""
+            if args and isinstance(args[0], Tensor) and args[0].shape[-1:] == (weight.tensor.shape[weight.axis],):
+                listen(Sighting(weight.name, {0: args[0].reshape(-1, args[0].shape[-1])}, whole=True))
+
         with ExitStack() as stack, Observer(self._weights.values(), listen):
             for norm, channels in kept.items():
                 stack.enter_context(norm.module.register_forward_hook(_multiplying(channels)))
+            for weight in (weight for weight in self._layers if weight.name not in self._order):
+                stack.enter_context(weight.uses[0].module.register_forward_pre_hook(partial(overhear, weight)))
             self._call.run(self._block)
+        idle_widths = self._idle_widths({*heard, *self._order})
         for norm, channels in kept.items():
+            if len(channels) in idle_widths:
+                continue
             readers: dict[Weight, Tensor] = {}
             for name, loud in heard.items():
                 if (
@@ -105,6 +117,12 @@ class FoldFinder:
                     repeated = torch.arange(len(loud), device=loud.device) % len(channels)
                     readers |= dict.fromkeys(self._siblings(self._weights[name]), repeated)
             yield Fold(norm, readers, tuple(channels.shape))
+
+    def _idle_widths(self, used: set[str]) -> set[int]:
+        """The inputs of the weights that this data never reaches. Other data may show them to read any norm."""
+        kinds = set(map(without_expert_number, used))
+        idle = (weight for weight in self._layers if without_expert_number(weight.name) not in kinds)
+        return {weight.tensor.shape[weight.axis] for weight in idle}
 
     def _as_norm(self, module: nn.Module, call: Call) -> Norm | None:
         """Tells `weight` from `1 + weight` by which of them doubles a channel when it doubles."""
@@ -145,6 +163,13 @@ class FoldFinder:
             if widths and reader.uses[0].module in module.children():
                 return widths[0], getattr(module, "num_key_value_groups", 1)
         return None
+
+
+def _features(output: Any) -> Tensor:
+    """A block's hidden state, or a whole model's first output that is not its loss. With neither, no fold holds."""
+    leaves = _compat.tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+    tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.dim())
+    return next(tensors, torch.empty(0, 1))
 
 
 def _wirings(outputs: int, inputs: int, heads: tuple[int, int] | None) -> Iterator[Tensor]:
