@@ -13,7 +13,7 @@ from mxtensor._quantization.calibration import statistics
 from mxtensor._quantization.calibration.block import Steps
 from mxtensor._quantization.calibration.shelf import Shelf
 from mxtensor._quantization.plan import Request, plan
-from tests.calibration.test_gptq import Routed, assert_same_weights, converted, low_rank, starting_alike, tokens
+from tests.calibration.test_gptq import Routed, assert_same_weights, converted, low_rank, tokens
 from tests.support.models import dense_twin, tiny_model
 from tests.support.numerics import assert_equal
 
@@ -67,7 +67,7 @@ def test_a_failure_leaves_a_transformed_model_as_it_was(failing, monkeypatch):
 
 
 def test_a_watcher_sees_each_finished_layer_run_once_a_batch():
-    model, batches, seen = tiny_model("llama"), starting_alike(tokens(1)), []
+    model, batches, seen = tiny_model("llama"), tokens(1), []
     layer = model.model.layers[1].mlp.act_fn
 
     class Watcher:

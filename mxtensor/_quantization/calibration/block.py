@@ -49,6 +49,7 @@ class Work:
     batches: Sequence[Call]
     shelf: Shelf
     structure: Structure
+    openers: int = 0  # So many of the last batches were added to the user's. No watcher sees them.
     changes: list[Change] = field(default_factory=list)  # In finished blocks. The model has the old values.
     notes: dict[str, str] = field(default_factory=dict)  # For the report, by the name of any part of the model.
 
@@ -113,9 +114,10 @@ class Block:
 
     def finish(self, run: Callable[[int], Any]) -> None:
         """The last pass over each batch, which the watchers see, and whose outputs go on to the next block."""
+        given = len(self.work.batches) - self.work.openers
         for batch, mask in enumerate(self.work.masks):
             with ExitStack() as stack:
-                for watcher in self.watchers:
+                for watcher in self.watchers if batch < given else ():
                     stack.enter_context(watcher.watching(mask))
                 output = run(batch)
             if self.in_chain:

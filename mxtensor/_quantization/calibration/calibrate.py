@@ -66,9 +66,8 @@ def run_blocks(model: nn.Module, jobs: Sequence[Job], batches: Sequence[Call], s
         structure = find_structure(model, jobs, batches[0], store)
     else:
         structure = Structure(model, [], Facts())
-    if solves or steps.transforms:
-        batches = [*batches, *openers(model, batches)]
-    work = Work(model, jobs, batches, store.shelf, structure)
+    added = openers(model, batches) if solves or steps.transforms else []
+    work = Work(model, jobs, [*batches, *added], store.shelf, structure, len(added))
     Loop(work, Gptq(jobs) if solves else InputRanges(jobs), steps, store).run()
     return Findings(work.changes, work.notes)
 
