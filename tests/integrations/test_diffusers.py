@@ -36,6 +36,9 @@ def assert_same_model(actual, expected, global_scale_steps=0):
     assert type(actual) is type(expected)
     assert_same_weights(actual, expected, global_scale_steps)
     assert not any(weight.requires_grad for weight in actual.parameters() if is_packed(weight))
+    for tensor in (*actual.parameters(), *expected.parameters()):
+        if not is_packed(tensor):  # A mapped file leaves it unaligned, which changes the order of BLAS's sums.
+            tensor.data = tensor.data.clone()
     assert relative_error(denoised(actual), denoised(expected)) <= global_scale_steps * 1e-5
 
 
