@@ -38,7 +38,7 @@ def their_quantize(weight: Tensor, format: str) -> Tensor:
 
 def ggml_timer(command: str, format: str, rows: int) -> Timer:
     arguments = [*shlex.split(command), format, str(rows), str(torch.get_num_threads())]
-    return lambda: float(subprocess.run(arguments, check=True, capture_output=True, text=True).stdout)
+    return lambda: float(subprocess.check_output(arguments))
 
 
 def their_linear(x: Tensor, weight: Any) -> Tensor:

@@ -89,7 +89,7 @@ def in_transformers(model: Any, with_prompt: bool = True) -> Callable[[], Speeds
 
 def in_llama_cpp(command: str, folder: Path, kind: str) -> Callable[[], Speeds]:
     arguments = [*shlex.split(command), str(folder), kind, str(torch.get_num_threads())]
-    return lambda: Speeds(*map(float, subprocess.run(arguments, check=True, capture_output=True).stdout.split()))
+    return lambda: Speeds(*map(float, subprocess.check_output(arguments).split()))
 
 
 def contenders(folder: Path, options: argparse.Namespace) -> dict[str, Callable[[], Speeds]]:
